@@ -1,0 +1,1 @@
+"""A file per command; parsing and printing only."""

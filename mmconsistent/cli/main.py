@@ -1,0 +1,47 @@
+"""The ``mmconsistent`` command.
+
+A command's module has ``add_arguments(parser)`` and ``run(args) -> int``, and its docstring is its help. It imports
+what it needs inside ``run``, so that ``--help`` answers at once.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mmconsistent import __version__
+from mmconsistent.errors import UserError
+
+COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "report")
+
+
+def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mmconsistent", description="Vision with few labels.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in commands:
+        module = importlib.import_module(f"mmconsistent.cli.{name}")
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
+    try:
+        return args.run(args)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except ImportError as error:
+        if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
+            raise
+        print(
+            f"error: OpenCV needs a system library ({error}). On Debian or Ubuntu: apt-get install libgl1 libglib2.0-0",
+            file=sys.stderr,
+        )
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""Annotation formats, checks, splits, samplers and image reading. Nothing here imports torch."""

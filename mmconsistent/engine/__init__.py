@@ -1,0 +1,1 @@
+"""The runner that every method shares. Importing this package alone does not import torch."""
