@@ -1,0 +1,56 @@
+"""Images with one class each, held in arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, floor
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmconsistent.data.class_names import relabel
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.images import PathList, as_positions, image_size, read_image
+
+
+@dataclass(frozen=True, eq=False)
+class ClassificationSet:
+    """N samples, each a whole image or a part of one."""
+
+    classes: tuple[str, ...]
+    paths: PathList
+    labels: np.ndarray  # (N,) int64, from 0
+    crops: np.ndarray | None = None  # (N, 4) x1, y1, x2, y2 in the upright, full-size image
+
+    @classmethod
+    def from_boxes(cls, detections: DetectionSet) -> "ClassificationSet":
+        """A sample for each box that is neither a crowd nor empty. Reads the images' headers."""
+        detections = detections.upright().without_empty_boxes()
+        single = ~detections.crowd
+        paths = detections.paths.subset(detections.owners[single])
+        return cls(detections.classes, paths, detections.labels[single], detections.clipped_boxes()[single])
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def subset(self, indices: ArrayLike) -> "ClassificationSet":
+        """The samples at these positions, in that order, or under this boolean mask."""
+        positions = as_positions(indices, len(self))
+        crops = None if self.crops is None else self.crops[positions]
+        return replace(self, paths=self.paths.subset(positions), labels=self.labels[positions], crops=crops)
+
+    def with_classes(self, classes: Sequence[str]) -> "ClassificationSet":
+        """The same samples, labelled by another class list. Classes match by name."""
+        return replace(self, classes=tuple(classes), labels=relabel(self.labels, self.classes, classes))
+
+    def read(self, index: int, min_long_side: int | None = None) -> np.ndarray:
+        """A sample as uint8 RGB, (H, W, 3). ``min_long_side`` is as in ``read_image``, and applies to the crop."""
+        path = self.paths[index]
+        if self.crops is None:
+            return read_image(path, min_long_side=min_long_side)
+        x1, y1, x2, y2 = self.crops[index].tolist()
+        width, height = image_size(path)
+        if min_long_side is not None:
+            min_long_side = ceil(min_long_side * max(width, height) / max(x2 - x1, y2 - y1, 1))
+        image = read_image(path, min_long_side=min_long_side)
+        scale_x, scale_y = image.shape[1] / width, image.shape[0] / height
+        return image[floor(y1 * scale_y) : ceil(y2 * scale_y), floor(x1 * scale_x) : ceil(x2 * scale_x)].copy()

@@ -1,0 +1,175 @@
+"""Images with boxes, held in arrays."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmconsistent.data.class_names import relabel
+from mmconsistent.data.frames import boxes_to_upright
+from mmconsistent.data.images import PathList, StrPath, UnreadableImage, as_positions, read_header
+from mmconsistent.data.problems import Problem, list_problems
+from mmconsistent.errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class DetectionSet:
+    """N images and their M boxes. Image ``i`` owns the boxes from ``offsets[i]`` up to ``offsets[i + 1]``."""
+
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]  # the COCO id of each class
+    paths: PathList
+    image_ids: np.ndarray  # (N,) int64
+    sizes: np.ndarray  # (N, 2) int64 width, height; 0 where the labels do not say
+    offsets: np.ndarray  # (N + 1,) int64
+    boxes: np.ndarray  # (M, 4) float32 x1, y1, x2, y2 in pixels
+    labels: np.ndarray  # (M,) int64, from 0
+    crowd: np.ndarray  # (M,) bool: COCO's iscrowd, VOC's difficult
+    areas: np.ndarray  # (M,) float64; sorts objects into small, medium and large
+
+    @classmethod
+    def build(
+        cls,
+        *,
+        classes: Sequence[str],
+        paths: Iterable[StrPath],
+        sizes: ArrayLike,
+        owners: ArrayLike,
+        boxes: ArrayLike,
+        labels: ArrayLike,
+        crowd: ArrayLike | None = None,
+        areas: ArrayLike | None = None,
+        image_ids: ArrayLike | None = None,
+        category_ids: Sequence[int] | None = None,
+    ) -> "DetectionSet":
+        """A set from boxes in any order; ``owners`` (M,) gives the position of each box's image. Ids count from 1."""
+        paths = paths if isinstance(paths, PathList) else PathList(paths)
+        owners = np.asarray(owners, np.int64)
+        order = np.argsort(owners, kind="stable")
+        corners = np.asarray(boxes, np.float64).reshape(-1, 4)
+        return cls(
+            classes=tuple(classes),
+            category_ids=tuple(range(1, len(classes) + 1) if category_ids is None else category_ids),
+            paths=paths,
+            image_ids=np.asarray(np.arange(1, len(paths) + 1) if image_ids is None else image_ids, np.int64),
+            sizes=np.asarray(sizes, np.int64).reshape(-1, 2),
+            offsets=np.searchsorted(owners[order], np.arange(len(paths) + 1)),
+            boxes=corners[order].astype(np.float32),
+            labels=np.asarray(labels, np.int64)[order],
+            crowd=np.zeros(len(order), bool) if crowd is None else np.asarray(crowd, bool)[order],
+            areas=np.asarray(box_areas(corners) if areas is None else areas, np.float64)[order],
+        )
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """(M,) the position of each box's image."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def span(self, index: int) -> slice:
+        """Where an image's boxes lie in ``boxes``, ``labels``, ``crowd`` and ``areas``."""
+        position = range(len(self))[index]
+        return slice(int(self.offsets[position]), int(self.offsets[position + 1]))
+
+    def subset(self, indices: ArrayLike) -> "DetectionSet":
+        """The images at these positions, in that order, or under this boolean mask."""
+        positions = as_positions(indices, len(self))
+        counts = np.diff(self.offsets)[positions]
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[positions] - offsets[:-1], counts)
+        return replace(
+            self._with_boxes(rows, offsets),
+            paths=self.paths.subset(positions),
+            image_ids=self.image_ids[positions],
+            sizes=self.sizes[positions],
+        )
+
+    def with_classes(self, classes: Sequence[str]) -> "DetectionSet":
+        """The same boxes, labelled by another class list. Classes match by name and keep their category ids."""
+        known_ids = dict(zip(self.classes, self.category_ids, strict=True))
+        fresh_ids = count(max(self.category_ids, default=0) + 1)
+        return replace(
+            self,
+            classes=tuple(classes),
+            category_ids=tuple(known_ids[name] if name in known_ids else next(fresh_ids) for name in classes),
+            labels=relabel(self.labels, self.classes, classes),
+        )
+
+    def without_empty_boxes(self) -> "DetectionSet":
+        """Drops boxes that cover no part of their image. All images stay."""
+        rows = np.flatnonzero(box_areas(self.clipped_boxes()) > 0)
+        return self._with_boxes(rows, np.searchsorted(rows, self.offsets))
+
+    def clipped_boxes(self) -> np.ndarray:
+        """(M, 4) the boxes cut to their images, where the size is known."""
+        limits = np.where(self.sizes > 0, self.sizes, np.inf)[self.owners]
+        return self.boxes.clip(0, np.tile(limits, 2)).astype(np.float32)
+
+    def upright(self) -> "DetectionSet":
+        """Sizes and boxes in the pixels that ``read_image`` returns. Reads every image's header."""
+        upright, problems = self.upright_where_possible()
+        if problems:
+            raise UserError(list_problems(problems))
+        return upright
+
+    def upright_where_possible(self) -> tuple["DetectionSet", list[Problem]]:
+        """Like ``upright``, but an image that fails stays as it is and is listed."""
+        sizes, boxes, areas = self.sizes.copy(), self.boxes.copy(), self.areas.copy()
+        problems = []
+        for index, (path, (width, height)) in enumerate(zip(self.paths, self.sizes.tolist(), strict=True)):
+            span = self.span(index)
+            try:
+                header = read_header(path)
+                boxes[span], growth = boxes_to_upright(self.boxes[span], (width, height), header)
+            except UserError as error:
+                reason = error.reason if isinstance(error, UnreadableImage) else str(error)
+                problems.append(Problem("error", path, reason))
+                continue
+            sizes[index] = header.upright_size
+            areas[span] = areas[span] * growth
+        return replace(self, sizes=sizes, boxes=boxes, areas=areas), problems
+
+    def to_coco(self) -> dict[str, Any]:
+        """A COCO data set with absolute file names. Annotation ids count from 1, as COCO's scoring needs.
+
+        Images keep their ids when these are unique, and count from 1 otherwise.
+        """
+        is_unique = len(np.unique(self.image_ids)) == len(self)
+        image_ids = self.image_ids if is_unique else np.arange(1, len(self) + 1)
+        corners = self.boxes.astype(np.float64)
+        xywh = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3)  # undoes float32's rounding
+        columns = {
+            "id": range(1, len(xywh) + 1),
+            "image_id": image_ids[self.owners].tolist(),
+            "category_id": [self.category_ids[label] for label in self.labels.tolist()],
+            "bbox": xywh.tolist(),
+            "area": self.areas.tolist(),
+            "iscrowd": self.crowd.astype(int).tolist(),
+        }
+        images = zip(image_ids.tolist(), self.paths, self.sizes.tolist(), strict=True)
+        return {
+            "info": {},
+            "images": [{"id": id_, "file_name": path, "width": w, "height": h} for id_, path, (w, h) in images],
+            "annotations": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+            "categories": [{"id": id_, "name": n} for id_, n in zip(self.category_ids, self.classes, strict=True)],
+        }
+
+    def _with_boxes(self, rows: np.ndarray, offsets: np.ndarray) -> "DetectionSet":
+        return replace(
+            self,
+            offsets=offsets,
+            boxes=self.boxes[rows],
+            labels=self.labels[rows],
+            crowd=self.crowd[rows],
+            areas=self.areas[rows],
+        )
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    """(M,) areas of x1, y1, x2, y2 boxes; 0 when the corners are in the wrong order."""
+    return (boxes[:, 2:] - boxes[:, :2]).clip(min=0).prod(axis=1)

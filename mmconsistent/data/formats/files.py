@@ -1,0 +1,104 @@
+"""Opening annotation files within size limits, and looking around their folders."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mmconsistent.data.images import is_hidden
+from mmconsistent.errors import UserError
+
+MIB = 2**20
+MAX_DATA_SET_BYTES = 2048 * MIB  # a JSON, CSV or list that covers a whole data set; LVIS's is about half of this
+MAX_RECORD_BYTES = 16 * MIB  # an XML or YOLO file for one image, or a YAML file
+MAX_COORDINATE = 1e9  # far beyond any image, and safe in float32
+
+SPLITS = ("train", "val", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    refuse_oversized(path, limit)
+    return path.read_bytes()
+
+
+def refuse_oversized(path: Path, limit: int) -> None:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    if (size := path.stat().st_size) > limit:
+        raise UserError(f"{path}: {size / MIB:,.0f} MiB is over the limit of {limit // MIB} MiB for this kind of file.")
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        text = read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{path}: not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
+    return text
+
+
+def read_lines(path: Path, limit: int = MAX_DATA_SET_BYTES) -> list[str]:
+    """The lines that are not blank, stripped."""
+    return [stripped for line in read_text(path, limit).splitlines() if (stripped := line.strip())]
+
+
+def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    content = read_bytes(path, MAX_DATA_SET_BYTES)
+    try:
+        return json.loads(content, object_hook=object_hook)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not valid JSON ({error}).") from None
+
+
+def coordinate(value: Any) -> float:
+    """A number, or the text of one. Raises ``ValueError`` that names the value."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{value!r:.40} is not a number such as 12 or 12.5") from None
+    if not abs(number) < MAX_COORDINATE:
+        raise ValueError(f"{value!r:.40} is not a usable coordinate")
+    return number
+
+
+def flag(value: Any) -> bool:
+    """A yes-or-no field in any usual spelling; absent means no."""
+    text = str(value).strip().lower()
+    if text in ("0", "0.0", "false", "no", "", "none", "unspecified"):
+        return False
+    if text in ("1", "1.0", "true", "yes"):
+        return True
+    raise ValueError(f"{value!r:.40} is neither 0 nor 1")
+
+
+def children(folder: Path, *suffixes: str) -> list[Path]:
+    """The visible files with one of these suffixes, or the visible folders when none is given. Sorted."""
+    entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)] if folder.is_dir() else []
+    return sorted(entry for entry in entries if (entry.suffix.lower() in suffixes if suffixes else entry.is_dir()))
+
+
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """The first of these subfolders that exists, in any letter case."""
+    by_name = {child.name.lower(): child for child in children(folder)}
+    return next((by_name[name] for name in names if name in by_name), None)
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name mentions: ``instances_val2017`` gives "val"."""
+    found = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else None
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name stands for: ``Valid``, ``val2017`` and ``val_set`` do; ``test tube`` does not."""
+    match = re.fullmatch(r"([a-z]+?)[-_ ]?(\d*|set|data|images)", name.strip().lower())
+    return _SPLIT_WORDS.get(match[1]) if match else None

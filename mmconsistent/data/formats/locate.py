@@ -1,0 +1,117 @@
+"""Finding the images that an annotation file names. Lists folders; opens no image."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmconsistent.data.formats.files import children, split_in, split_named
+from mmconsistent.data.images import find_images, is_image_name
+
+_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data", "photos")
+_PROBES = 50  # names that are tried in each folder to choose among them
+
+
+def usual_folders(annotations: Path, split: str | None = None) -> list[Path]:
+    """Where the images of an annotation file usually lie, the most likely first."""
+    home = annotations.parent
+    split = split or split_in(annotations.stem)
+    own_name = re.sub(r"^(instances|image_info|lvis_v1)_", "", annotations.stem.lower())
+    has_own_folder = re.match("ann|.*label", home.name.lower()) is not None
+    specific, general = [], []
+    for base in [home, home.parent] if has_own_folder else [home]:
+        containers = [base, *(child for child in children(base) if child.name.lower() in _IMAGE_FOLDERS)]
+        general += containers
+        for child in (child for container in containers for child in children(container)):
+            if child.name.lower() == own_name or (split and split_in(child.name) == split):
+                specific += [child, *(inner for inner in children(child) if inner.name.lower() in _IMAGE_FOLDERS)]
+    specific.sort(key=lambda folder: folder.name.lower() != own_name)
+    # Kaggle keeps the images of every labelled split in train_images.
+    training = [child for child in children(home) if split_named(child.name) == "train"]
+    return [*specific, *general, *(training if annotations.suffix.lower() != ".json" else []), home.parent]
+
+
+def locate_images(names: Sequence[str], images: Path | None, folders: Sequence[Path]) -> list[str]:
+    """A path for each name, in ``images`` or else in the one of ``folders`` that holds the most of them.
+
+    A name may have Windows separators, leading folders from another computer, another letter case or no extension.
+    One that matches no file, or that could mean another name's file, gets the path at which it was expected.
+    """
+    finder = ImageFinder()
+    probes = names[:: max(len(names) // _PROBES, 1)]
+    root = images or max(folders, key=lambda folder: sum(finder.find(folder, name) is not None for name in probes))
+    found = [finder.find(root, name) for name in names]
+    if images and not any(found):
+        found = _find_in_subfolders(images, names)
+    claims = Counter(path for path, _ in set(zip(found, names, strict=True)))
+    expected = (_expected_path(root, name) for name in names)
+    return [path if path and claims[path] == 1 else fallback for path, fallback in zip(found, expected, strict=True)]
+
+
+class ImageFinder:
+    """Looks names up in folders, and lists each folder once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, frozenset[str]] = {}
+        self._loose_listings: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, folder: Path, name: str) -> str | None:
+        parent, base = posixpath.split(_expected_path(folder, name))
+        if base in self._listing(parent):
+            return posixpath.join(parent, base)
+        parts = name.strip().replace("\\", "/").split("/")
+        tails = (posixpath.join(folder, *parts[start:-1]) for start in range(len(parts)))
+        for candidate in (parent, *tails):
+            if parts[-1] in self._listing(candidate):
+                return posixpath.join(candidate, parts[-1])
+            if len(matches := self._loose_listing(candidate).get(_fold(parts[-1]), [])) == 1:
+                return posixpath.join(candidate, matches[0])
+        return None
+
+    def _listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            try:
+                with os.scandir(folder) as entries:
+                    self._listings[folder] = frozenset(entry.name for entry in entries if not entry.is_dir())
+            except (OSError, ValueError):
+                self._listings[folder] = frozenset()
+        return self._listings[folder]
+
+    def _loose_listing(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._loose_listings:
+            self._loose_listings[folder] = defaultdict(list)
+            for name in filter(is_image_name, self._listing(folder)):
+                for key in _loose_keys(name):
+                    self._loose_listings[folder][key].append(name)
+        return self._loose_listings[folder]
+
+
+def _expected_path(folder: Path, name: str) -> str:
+    name = name.replace("\\", "/")
+    # ".." leaves the real folder, not the link to it.
+    return posixpath.normpath(posixpath.join(folder.resolve() if name.startswith("..") else folder, name))
+
+
+def _find_in_subfolders(folder: Path, names: Sequence[str]) -> list[str | None]:
+    by_key = defaultdict(list)
+    for path in find_images(folder):
+        for key in _loose_keys(Path(path).name):
+            by_key[key].append(path)
+    found = []
+    for name in names:
+        tail = "/" + _fold(name.replace("\\", "/"))
+        same_base = by_key[posixpath.basename(tail)]
+        matches = [path for path in same_base if any(key.endswith(tail) for key in _loose_keys(path))]
+        found.append(matches[0] if len(matches) == 1 else None)
+    return found
+
+
+def _loose_keys(name: str) -> tuple[str, str]:
+    return _fold(name), _fold(name.rpartition(".")[0])
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents as separate characters
