@@ -1,0 +1,112 @@
+"""Finding, reading, checking and writing configs."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from mmconsistent.errors import UserError, suggest
+
+REQUIRED_KEYS = ("model", "data", "batches", "evaluator", "optim_wrapper", "train_cfg")
+OPTIONAL_KEYS = ("lr_schedule", "stages", "custom_hooks", "custom_imports", "seed", "load_from", "runner_type")
+LAUNCH_KEYS = ("work_dir", "resume", "launcher")  # how a run was started, not what it computes
+_MMENGINE_EQUIVALENTS = {
+    "train_dataloader": "batches",
+    "val_dataloader": "data",
+    "val_evaluator": "evaluator",
+    "param_scheduler": "lr_schedule",
+    "default_hooks": "train_cfg",
+    "randomness": "seed",
+}
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def read_config(name: str | Path) -> Config:
+    """Read a config file, or a shipped config by its name."""
+    path = Path(name)
+    if not path.is_file():
+        shipped = shipped_configs()
+        if path.stem not in shipped or path.parent not in (Path(), Path("configs")):
+            raise UserError(f"There is no config '{name}'. {suggest(path.stem, shipped)}")
+        path = shipped[path.stem]
+    try:
+        return Config.fromfile(path, lazy_import=False, use_environment_variables=False)
+    except (SyntaxError, NameError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+
+
+def check_top_level(config: Config) -> None:
+    """Refuse unknown keys. Those inside each section are checked when it is built."""
+    known = REQUIRED_KEYS + OPTIONAL_KEYS + LAUNCH_KEYS
+    problems = [f"The config has no '{key}'." for key in REQUIRED_KEYS if key not in config]
+    for key in config:
+        if key in _MMENGINE_EQUIVALENTS:
+            problems.append(f"This runner does not read '{key}'. Set '{_MMENGINE_EQUIVALENTS[key]}' instead.")
+        elif key not in known and not key.startswith("_"):
+            problems.append(f"'{key}' is not a setting (start a helper variable with _). {suggest(key, known)}")
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def plain_settings(config: Config) -> dict[str, Any]:
+    """What the run computes, as built-in values."""
+    return {key: _plain(value) for key, value in config.items() if key not in LAUNCH_KEYS and not key.startswith("_")}
+
+
+def nested_dicts(value: Any) -> Iterator[Any]:
+    """Every dict in a config, outermost first."""
+    if isinstance(value, Mapping):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from nested_dicts(item)
+
+
+def changed_settings(before: Any, after: Any, name: str = "") -> list[str]:
+    """A line for each difference between two plain configs."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        keys = dict.fromkeys([*before, *after])
+        return [line for key in keys for line in changed_settings(before.get(key), after.get(key), f"{name}{key}.")]
+    return [] if before == after else [f"{name[:-1]}: {before!r} -> {after!r}"]
+
+
+def config_text(settings: Mapping[str, Any]) -> str:
+    """A config file that reads back as exactly ``settings``."""
+    return "".join(f"{key} = {_literal(value, '')}\n" for key, value in settings.items())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise UserError(f"A config holds plain values only, since checkpoints store it; got {value!r}.")
+
+
+def _literal(value: Any, indent: str) -> str:
+    if isinstance(value, str):
+        return repr(value).replace("{", r"\x7b")  # MMEngine substitutes {{ ... }} anywhere in a config's text
+    if isinstance(value, Mapping):
+        brackets, items = (
+            "{}",
+            [f"{_literal(key, '')}: {_literal(item, indent + '    ')}" for key, item in value.items()],
+        )
+    elif isinstance(value, list | tuple):
+        brackets, items = "[]", [_literal(item, indent + "    ") for item in value]
+    else:
+        return repr(value)
+    line = ", ".join(items)
+    if len(line) > 80 or "\n" in line:
+        line = "\n" + "".join(f"{indent}    {item},\n" for item in items) + indent
+    return f"{brackets[0]}{line}{brackets[1]}"

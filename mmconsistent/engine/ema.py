@@ -1,0 +1,62 @@
+"""The teacher as an exponential moving average of the student."""
+
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
+from mmengine.registry import HOOKS
+from torch import nn
+
+from mmconsistent.errors import UserError
+
+
+def ema_decay(step: int, decay: float) -> float:
+    """The teacher's share before a 0-based step: a copy at step 0, then a running mean until ``decay`` is reached."""
+    return min(decay, step / (step + 1))
+
+
+@torch.no_grad()
+def update_ema(teacher: nn.Module, student: nn.Module, decay: float) -> None:
+    """teacher ← decay · teacher + (1 − decay) · student, buffers included, in a few fused calls. Counters are copied."""
+    averaged, averaged_from, copied, copied_from = [], [], [], []
+    teacher_tensors = [*teacher.parameters(), *teacher.buffers()]
+    for own, other in zip(teacher_tensors, [*student.parameters(), *student.buffers()], strict=True):
+        if own.is_floating_point() and decay > 0:
+            averaged.append(own)
+            averaged_from.append(other)
+        else:
+            copied.append(own)
+            copied_from.append(other)
+    if averaged:
+        torch._foreach_lerp_(averaged, averaged_from, 1 - decay)
+    if copied:
+        torch._foreach_copy_(copied, copied_from)
+
+
+@HOOKS.register_module()
+class EMATeacherHook(Hook):
+    """Moves ``model.teacher`` towards ``model.student`` after every step, on this runner or MMEngine's own.
+
+    The teacher that step t uses is the paper's. Updating at the end of step t − 1, instead of at the start of
+    step t, lets the last step reach the teacher that is scored.
+
+    Args:
+        decay: The teacher's share. MMDetection's ``MeanTeacherHook`` calls 1 − decay its momentum.
+    """
+
+    def __init__(self, decay: float = 0.9995) -> None:
+        if not 0 <= decay < 1:
+            raise UserError(f"EMATeacherHook's decay is the teacher's share, from 0 to below 1; got {decay}.")
+        self.decay = decay
+
+    def before_train(self, runner: Any) -> None:
+        if runner.iter == 0:
+            self._update(runner, 0)
+
+    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        self._update(runner, runner.iter + 1)
+
+    def _update(self, runner: Any, step: int) -> None:
+        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        update_ema(model.teacher, model.student, ema_decay(step, self.decay))

@@ -1,0 +1,127 @@
+"""What a method gives the runner: its data, its batches, its model and its evaluator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmengine.model import BaseModel
+from PIL import Image
+from torch import Tensor
+
+MicroBatch = dict[str, Any]
+LogValues = dict[str, Tensor | float]
+
+
+class TaskData(ABC):
+    """The config's ``data``: the splits of a data set.
+
+    The constructor takes ``root``, ``image_size`` and ``classes`` (None to read them from the labels), and reads
+    nothing: each split is read when first used, so scoring needs no training files.
+    """
+
+    task: str  # the package that registers the model: "detection", "classification" or "contrastive"
+
+    @property
+    @abstractmethod
+    def classes(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def split_hash(self) -> str:
+        """Identifies the training and validation images and their labels, wherever the folder lies."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line for the log, with the size of each split."""
+
+
+class BatchSource(ABC):
+    """The config's ``batches``, built with ``data`` and ``seed``. ``load`` is a function of the seed and its arguments."""
+
+    global_batch: int  # images in one optimiser step, over all ranks
+    micro_batches: int  # forward passes that the recipe splits a step into; more ranks than this split it further
+    max_parts: int  # the finest split that still makes sense
+    steps_per_epoch: int
+
+    def prepare(self, model: "TrainableModel") -> None:  # noqa: B027
+        """Slow set-up, run on every rank after ``begin_stage``, also on resume. It must not change the model."""
+
+    @abstractmethod
+    def load(self, step: int, part: int, parts: int) -> MicroBatch:
+        """One of the ``parts`` micro-batches of a stage's step. It may run in a worker process.
+
+        Unlabelled files that could not be read, and were replaced by others, go under the key ``unreadable``.
+        """
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What a step holds, such as "8 labelled + 32 unlabelled images"."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimiser step, as the model sees it."""
+
+    index: int  # from 0, within the stage
+    total: int  # steps in the stage
+    weight: float = 1.0  # ranks / micro-batches: the factor that makes a sum of local means the global mean
+    backward: Callable[[Tensor], None] = Tensor.backward  # applies the loss scale under float16
+    autocast: Callable[[], AbstractContextManager] = nullcontext
+
+
+class TrainableModel(BaseModel):
+    """The config's ``model``, built with ``classes``.
+
+    Pretrained weights load in ``init_weights``, never in the constructor, so that a checkpoint opens offline. All
+    training state lives in parameters and buffers; the runner puts the buffers back when it skips a step.
+    """
+
+    def begin_stage(self, data: TaskData, resumed: bool) -> None:
+        """Called before a stage's optimiser is built over the parameters that require gradients.
+
+        A stage's ``model`` settings arrive as further keyword arguments. ``resumed`` means that the state comes from
+        the middle of this stage, so nothing may be initialised again.
+        """
+
+    @abstractmethod
+    def accumulate_gradients(self, micro_batches: list[MicroBatch], step: Step) -> LogValues:
+        """Run this rank's micro-batches forward and backward, and return ``loss`` and other values for the log.
+
+        The runner averages gradients and values over the ranks, so every rank returns the same keys. Ranks may hold
+        different numbers of micro-batches: call collectives once a step, never once a micro-batch. Values named
+        ``group/name`` are plotted together, and only those without a slash are printed.
+        """
+
+    @abstractmethod
+    def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
+        """Begin a new run from an earlier model, which may have other classes. Raises UserError if it does not fit."""
+
+    def diagnose(self, recent: Mapping[str, float], step: Step) -> list[str]:
+        """Warnings for the user, from the mean log values of the latest steps. Each text is shown once."""
+        return []
+
+
+@dataclass
+class Evaluation:
+    """Scores as fractions, and any other plain values for ``metrics.json`` and the checkpoint.
+
+    The report shows ``details["per_class"]``, a mapping of class name to {column: number}, as a table.
+    """
+
+    scores: dict[str, float]
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Evaluator(ABC):
+    """The config's ``evaluator``, built with ``data``."""
+
+    main_score: str  # picks best.pth; higher is better. Where an evaluation lacks it, the latest model is best.pth
+
+    @abstractmethod
+    def evaluate(self, model: Any) -> Evaluation:
+        """Called on every rank, in eval mode and without gradients. Every rank gets the same result."""
+
+    def figures(self, model: Any) -> dict[str, Image.Image]:
+        """Pictures for the report, by title. Called on rank 0 alone after the last ``evaluate``: no collectives."""
+        return {}

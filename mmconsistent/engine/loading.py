@@ -1,0 +1,95 @@
+"""Loading batches ahead of their use, in worker processes where that pays."""
+
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import cv2
+import torch
+from mmengine.dist import get_dist_info
+from torch.utils.data import DataLoader, Dataset
+
+from mmconsistent.data.samplers import share_of
+from mmconsistent.engine.interfaces import BatchSource, MicroBatch
+from mmconsistent.errors import UserError
+
+Loaded = TypeVar("Loaded")
+
+
+def default_workers() -> int:
+    """None on a CPU, where the network needs every core."""
+    if not torch.cuda.is_available():
+        return 0
+    return max(1, min(8, (os.cpu_count() or 1) // torch.cuda.device_count() - 1))
+
+
+def prefetch(
+    load: Callable[[int], Loaded], numbers: Sequence[int], workers: int | None = None, ahead: int = 1
+) -> Generator[Loaded, None, None]:
+    """Yield ``load(number)`` for each number in order, with at least ``ahead`` results kept ready by the workers."""
+    workers = default_workers() if workers is None else workers
+    loader = DataLoader(
+        _Calls(load),
+        sampler=numbers,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=max(2, -(-ahead // workers)) if workers else None,
+        pin_memory=torch.cuda.is_available(),
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),  # leaves the global generator alone
+    )
+    for result in loader:
+        if isinstance(result, UserError):
+            raise result
+        yield result
+
+
+class StepBatches:
+    """This rank's micro-batches for each step of a stage."""
+
+    def __init__(self, source: BatchSource) -> None:
+        rank, ranks = get_dist_info()
+        self.source = source
+        self.parts = max(source.micro_batches, ranks)
+        if self.parts > source.max_parts:
+            raise UserError(
+                f"A step of {source.describe()} cannot be split into {self.parts} parts. "
+                f"Use at most {source.max_parts} ranks and micro-batches, or a larger batch."
+            )
+        self.own_parts = share_of(self.parts, rank, ranks)
+
+    def iterate(self, steps: range, workers: int | None) -> Iterator[list[MicroBatch]]:
+        count = len(self.own_parts)
+        with closing(prefetch(self._load, range(steps.start * count, steps.stop * count), workers, count)) as loaded:
+            for _ in steps:
+                yield list(islice(loaded, count))
+
+    def _load(self, number: int) -> MicroBatch:
+        step, own_part = divmod(number, len(self.own_parts))
+        return self.source.load(step, self.own_parts[own_part], self.parts)
+
+
+class _Calls(Dataset, Generic[Loaded]):
+    def __init__(self, load: Callable[[int], Loaded]) -> None:
+        self.load = load
+
+    def __getitem__(self, number: int) -> Loaded | UserError:
+        try:
+            return self.load(number)
+        except UserError as error:  # DataLoader would wrap the message in the worker's traceback
+            return UserError(str(error))
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _start_worker(_worker: int) -> None:
+    cv2.setNumThreads(0)
+    # The training process decides when to stop, and needs its workers until it has saved.
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.SIG_IGN)

@@ -1,0 +1,95 @@
+"""What a run tells its user: the log, TensorBoard, and the history that the report is drawn from."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import timedelta
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from mmengine.hooks import Hook
+from torch.utils.tensorboard import SummaryWriter
+
+from mmconsistent.engine.interfaces import MicroBatch
+from mmconsistent.errors import UserError
+
+if TYPE_CHECKING:
+    from mmconsistent.engine.runner import StepRunner
+
+
+class ProgressHook(Hook):
+    """Records the mean of each value over ``log_interval`` steps, each evaluation, and the model's warnings."""
+
+    priority = "BELOW_NORMAL"
+
+    def before_train(self, runner: "StepRunner") -> None:
+        self._writer = SummaryWriter(str(runner.folder.path / "tensorboard"), purge_step=runner.iter + 1)
+        self._recent: dict[str, list[float]] = defaultdict(list)
+        self._warned: set[str] = set()
+        self._first_step = runner.iter
+        self._timed_from = (runner.iter, time.monotonic())
+
+    def after_train_iter(
+        self, runner: "StepRunner", batch_idx: int, data_batch: Any, outputs: Mapping[str, float]
+    ) -> None:
+        loop, done = runner.train_loop, runner.iter + 1
+        for name, value in outputs.items():
+            self._recent[name].append(value)
+        if done % loop.settings.log_interval and done not in (self._first_step + 1, loop.stage.steps.stop):
+            return
+        means = {name: fmean(values) for name, values in self._recent.items()}
+        self._recent.clear()
+        seconds = (time.monotonic() - self._timed_from[1]) / (done - self._timed_from[0])
+        if loop.step.index == 0 or done == self._first_step + 1:  # the first step pays for the set-up
+            self._timed_from = (done, time.monotonic())
+        left = timedelta(seconds=round(seconds * (loop.max_iters - done)))
+        runner.logger.info(
+            f"{loop.stage.name} {done}/{loop.max_iters} ({done / loop.max_iters:.0%})  {seconds:.2f} s/step  "
+            f"{left} left  {_printed(means)}"
+        )
+        self._record(runner, done, "train", means)
+        for warning in runner.model.diagnose(means, loop.step) if means else []:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                runner.warn(warning)
+
+    def after_val_epoch(self, runner: "StepRunner", metrics: Mapping[str, float]) -> None:
+        runner.logger.info(f"validation after step {runner.iter}  {_printed(metrics)}")
+        self._record(runner, runner.iter, "val", metrics)
+
+    def after_run(self, runner: "StepRunner") -> None:
+        self._writer.close()
+
+    def _record(self, runner: "StepRunner", step: int, kind: str, values: Mapping[str, float]) -> None:
+        runner.folder.append_history({"step": step, "stage": runner.train_loop.stage.name, kind: dict(values)})
+        for name, value in values.items():
+            self._writer.add_scalar(name if "/" in name else f"{kind}/{name}", value, step)
+
+
+class UnreadableImagesHook(Hook):
+    """Names each unlabelled file that had to be skipped, once, and stops the run when they are many."""
+
+    MIN_FILES = 20
+    MAX_SHARE = 0.1
+
+    def __init__(self) -> None:
+        self._problems: set[str] = set()
+        self._recent_share = 0.0
+
+    def before_train_iter(self, runner: "StepRunner", batch_idx: int, data_batch: list[MicroBatch]) -> None:
+        problems = [problem for micro_batch in data_batch for problem in micro_batch.get("unreadable", ())]
+        for problem in problems:
+            if problem not in self._problems:
+                self._problems.add(problem)
+                runner.warn(f"Skipping an unlabelled image ({len(self._problems)} so far). {problem}")
+        images = runner.train_loop.stage.source.global_batch / runner.world_size
+        self._recent_share += 0.02 * (len(problems) / images - self._recent_share)  # over about 50 steps
+        if len(self._problems) >= self.MIN_FILES and self._recent_share > self.MAX_SHARE:
+            raise UserError(
+                f"{len(self._problems)} unlabelled images could not be read, over {self.MAX_SHARE:.0%} of the latest "
+                "ones. Is the disk still mounted? `mmconsistent check` lists them; then run again with --resume."
+            )
+
+
+def _printed(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items() if "/" not in name)

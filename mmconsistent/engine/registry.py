@@ -1,0 +1,47 @@
+"""Registries, and building from them with every setting checked."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from mmengine.registry import MODELS, Registry
+
+from mmconsistent.errors import UserError, suggest
+
+__all__ = ["BATCHES", "DATA", "EVALUATORS", "MODELS", "build", "call_with_settings", "find_registered"]
+
+DATA = Registry("data", scope="mmconsistent")
+BATCHES = Registry("batches", scope="mmconsistent")
+EVALUATORS = Registry("evaluator", scope="mmconsistent")
+
+Built = TypeVar("Built")
+
+
+def find_registered(registry: Registry, name: object) -> Any:
+    """The class registered as ``name``, here or in MMDetection. Unlike ``Registry.get``, this imports nothing."""
+    known = dict(registry.module_dict)
+    if mmdet_registry := registry.children.get("mmdet"):
+        known.update(mmdet_registry.module_dict)
+        known.update({f"mmdet.{key}": value for key, value in mmdet_registry.module_dict.items()})
+    if not isinstance(name, str) or name not in known:
+        raise UserError(f"'{name}' is not a registered {registry.name} type. {suggest(str(name), known)}")
+    return known[name]
+
+
+def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any], owner: str, **given: Any) -> Built:
+    """Call ``target(**settings, **given)``, refusing unknown and missing settings by name."""
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        valid = parameters.keys() - given.keys()
+        problems = [f"{owner} has no setting '{key}'. {suggest(key, valid)}" for key in settings if key not in valid]
+        missing = [key for key in sorted(valid - settings.keys()) if parameters[key].default is inspect.Parameter.empty]
+        if problems := problems or [f"{owner} needs the setting '{key}'." for key in missing]:
+            raise UserError("\n".join(problems))
+    return target(**{**settings, **given})
+
+
+def build(registry: Registry, config: Mapping[str, Any], **given: Any) -> Any:
+    """Build ``config["type"]`` from the other keys, plus the arguments that the caller works out itself."""
+    settings = dict(config)
+    name = settings.pop("type", None)
+    return call_with_settings(find_registered(registry, name), settings, str(name), **given)

@@ -1,0 +1,89 @@
+"""The files of a run: its lock, checkpoints, history, figures and metrics."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from mmconsistent.engine.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, written_atomically
+from mmconsistent.errors import UserError
+from mmconsistent.reports.run_files import HISTORY_FILE, METRICS_FILE, read_history
+
+
+class RunFolder:
+    """Only rank 0 writes."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self.best = self.path / "best.pth"
+        self._lock = FileLock(self.path / ".lock", timeout=0)
+
+    def claim(self, resume: bool) -> None:
+        """Take the folder for this process, unless that would overwrite a run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Choose another --work-dir.") from None
+        finished = (self.path / METRICS_FILE).exists()
+        if resume and finished and not self.checkpoints():
+            problem = "holds a finished run with no step_*.pth to resume from. Choose"
+        elif not resume and (finished or self.best.exists() or self.checkpoints()):
+            problem = "already holds a run. Add --resume to continue it, or choose"
+        elif (self.path / "config.py").exists() and not (self.path / HISTORY_FILE).exists():
+            problem = "holds a config.py that the run's own would overwrite. Rename it, or choose"
+        else:
+            return
+        self.release()
+        raise UserError(f"{self.path} {problem} another --work-dir.")
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        numbered = [path for path in self.path.glob("step_*.pth") if path.stem[5:].isdigit()]
+        return sorted(numbered, key=lambda path: -int(path.stem[5:]))
+
+    def latest_checkpoint(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """The newest checkpoint that is whole; None if the run has saved none yet."""
+        paths = self.checkpoints()
+        for path in paths:
+            try:
+                return load_checkpoint(path)
+            except DamagedCheckpoint as error:
+                warn(f"{error} Using the checkpoint before it.")
+        if paths:
+            raise UserError(f"Every checkpoint in {self.path} is damaged. Start again in another --work-dir.")
+        return None
+
+    def save_step(self, meta: Mapping[str, Any], weights: Mapping[str, Any], keep: int, **more: Any) -> None:
+        path = self.path / f"step_{meta['step']}.pth"
+        save_checkpoint(path, meta, weights, **more)
+        self.write_text("last_checkpoint", str(path))
+        saved = self.checkpoints()
+        for old in saved[saved.index(path) + keep :]:
+            old.unlink()
+
+    def write_text(self, name: str, text: str) -> None:
+        with written_atomically(self.path / name) as file:
+            file.write(text.encode())
+
+    def append_history(self, record: Mapping[str, Any]) -> None:
+        with (self.path / HISTORY_FILE).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def rewind_history(self, step: int) -> None:
+        """Forget the steps that a resumed run is about to take again."""
+        kept = [record for record in read_history(self.path) if record["step"] <= step]
+        self.write_text(HISTORY_FILE, "".join(json.dumps(record) + "\n" for record in kept))
+
+    def write_metrics(self, metrics: Mapping[str, Any], figures: Mapping[str, Image.Image]) -> None:
+        (self.path / "figures").mkdir(exist_ok=True)
+        files = {title: f"figures/{number}.jpg" for number, title in enumerate(figures, 1)}
+        for title, figure in figures.items():
+            figure.convert("RGB").save(self.path / files[title], quality=90)
+        self.write_text(METRICS_FILE, json.dumps({**metrics, "figures": files}, indent=2, ensure_ascii=False) + "\n")

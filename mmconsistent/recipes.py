@@ -1,0 +1,101 @@
+"""A config with the command line's options applied to it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from mmconsistent.backbones import backbone_settings
+from mmconsistent.engine.config import nested_dicts, read_config
+from mmconsistent.errors import UserError
+
+SIZE_KEYS = ("image_size", "long_side", "short_side")
+MIN_INTERVAL = 100  # a short trial run should not score and save at every step
+
+
+def load_recipe(
+    config: str | Path | Config,
+    *,
+    work_dir: str | Path | None = None,
+    resume: bool = False,
+    data_root: str | Path | None = None,
+    max_iters: int | None = None,
+    image_size: int | None = None,
+    seed: int | None = None,
+    backbone: str | Path | None = None,
+    init: str | Path | None = None,
+    amp: bool = False,
+    launcher: str = "none",
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Config:
+    """The options are those of ``mmconsistent train``. ``cfg_options`` come last, so they are never scaled."""
+    recipe = config if isinstance(config, Config) else read_config(config)
+    if "data" not in recipe or "train_cfg" not in recipe:
+        raise UserError(f"{recipe.filename} is not an mmconsistent config. Start from one in configs/.")
+    if max_iters is not None:
+        scale_schedule(recipe, max_iters)
+    if image_size is not None:
+        scale_sizes(recipe, image_size)
+    if backbone is not None:
+        swap_backbone(recipe, str(backbone))
+    if amp:
+        recipe.optim_wrapper.type = "AmpOptimWrapper"
+    options = {"work_dir": work_dir, "data.root": data_root, "load_from": init}
+    recipe.merge_from_dict({key: str(value) for key, value in options.items() if value is not None})
+    recipe.merge_from_dict({"resume": resume, "launcher": launcher} | ({} if seed is None else {"seed": seed}))
+    apply_cfg_options(recipe, cfg_options or {})
+    if "work_dir" not in recipe:
+        recipe.work_dir = str(Path("work_dirs", Path(recipe.filename or "run").stem))
+    return recipe
+
+
+def apply_cfg_options(recipe: Config, cfg_options: Mapping[str, Any]) -> None:
+    try:
+        recipe.merge_from_dict(dict(cfg_options))
+    except (TypeError, KeyError) as error:
+        raise UserError(f"--cfg-options does not fit the config: {error}") from error
+
+
+def scale_schedule(recipe: Config, max_iters: int) -> None:
+    """Scale every setting named ``*_step`` or ``*_steps``, the intervals, and the teacher's memory."""
+    if max_iters < 1:
+        raise UserError(f"--max-iters must be at least 1, not {max_iters}.")
+    full_length, recipe.train_cfg.max_iters = recipe.train_cfg.get("max_iters"), max_iters
+    if full_length is None:  # stages counted in epochs, which share the steps when the data is known
+        return
+    factor = max_iters / full_length
+    for part in nested_dicts(dict(recipe)):
+        for key, value in part.items():
+            if key.endswith(("_step", "_steps")):
+                part[key] = _scaled(value, factor, least=0)
+            elif key in ("val_interval", "checkpoint_interval"):
+                part[key] = _scaled(value, factor, least=min(value, MIN_INTERVAL))
+            elif key == "decay" and part.get("type") == "EMATeacherHook":
+                part[key] = round(max(0.0, 1 - (1 - value) / factor), 8)
+
+
+def scale_sizes(recipe: Config, image_size: int) -> None:
+    """Scale every size, so that ``data.image_size`` (the long side at test time) becomes ``image_size``."""
+    if image_size < 32:
+        raise UserError(f"--image-size must be at least 32, not {image_size}.")
+    factor = image_size / recipe.data.image_size
+    for part in nested_dicts(dict(recipe)):
+        for key in SIZE_KEYS:
+            if key in part:
+                part[key] = _scaled(part[key], factor, least=1)
+
+
+def swap_backbone(recipe: Config, name_or_file: str) -> None:
+    settings = backbone_settings(name_or_file)
+    backbones = [part for part in nested_dicts(recipe.model) if part.get("type") == "TimmBackbone"]
+    if not backbones:
+        raise UserError("--backbone needs a config whose model has a TimmBackbone.")
+    for part in backbones:
+        part.update(settings)
+
+
+def _scaled(value: Any, factor: float, least: int) -> Any:
+    if isinstance(value, list | tuple):
+        return [_scaled(item, factor, least) for item in value]
+    return value if value is None else max(least, round(value * factor))
