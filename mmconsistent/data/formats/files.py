@@ -1,12 +1,13 @@
 """Opening annotation files within size limits, and looking around their folders."""
 
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from mmconsistent.data.images import is_hidden
+from mmconsistent.data.images import StrPath, is_hidden
 from mmconsistent.errors import UserError
 
 MIB = 2**20
@@ -22,16 +23,17 @@ _SPLIT_WORDS = {
 }
 
 
+def absolute(path: StrPath) -> Path:
+    """Without "..", so that ``parent`` means the folder above; links stay links."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
-    refuse_oversized(path, limit)
-    return path.read_bytes()
-
-
-def refuse_oversized(path: Path, limit: int) -> None:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     if (size := path.stat().st_size) > limit:
         raise UserError(f"{path}: {size / MIB:,.0f} MiB is over the limit of {limit // MIB} MiB for this kind of file.")
+    return path.read_bytes()
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -80,10 +82,18 @@ def flag(value: Any) -> bool:
     raise ValueError(f"{value!r:.40} is neither 0 nor 1")
 
 
+def sorted_names(names: Iterable[str]) -> list[str]:
+    """The distinct names in order, with 2 before 10."""
+    return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
+
+
 def children(folder: Path, *suffixes: str) -> list[Path]:
     """The visible files with one of these suffixes, or the visible folders when none is given. Sorted."""
-    entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)] if folder.is_dir() else []
-    return sorted(entry for entry in entries if (entry.suffix.lower() in suffixes if suffixes else entry.is_dir()))
+    if not folder.is_dir() or not os.access(folder, os.R_OK):
+        return []
+    with os.scandir(folder) as entries:
+        wanted = [e.name for e in entries if (e.name.lower().endswith(suffixes) if suffixes else e.is_dir())]
+    return [folder / name for name in sorted(wanted) if not is_hidden(name)]
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:

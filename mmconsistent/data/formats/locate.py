@@ -59,6 +59,8 @@ class ImageFinder:
         self._loose_listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, folder: Path, name: str) -> str | None:
+        if "\\" in name and os.path.isfile(literal := posixpath.join(folder, name)):  # noqa: PTH113 (never raises)
+            return literal
         parent, base = posixpath.split(_expected_path(folder, name))
         if base in self._listing(parent):
             return posixpath.join(parent, base)
