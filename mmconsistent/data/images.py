@@ -104,7 +104,8 @@ def is_image_name(name: str) -> bool:
 def walk_files(folder: StrPath) -> Iterator[str]:
     """Every visible file below a folder. A folder that links reach more than once is visited once."""
     visited = set()
-    pending, linked = [os.fspath(folder)], []
+    pending = [os.fspath(folder)]
+    linked: list[str] = []
     while pending or linked:
         current = (pending or linked).pop()  # links last, so that a file keeps its own name
         if (real := os.path.realpath(current)) in visited:

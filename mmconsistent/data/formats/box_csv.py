@@ -55,7 +55,8 @@ def read_box_csv(path: Path, images: Path | None = None, split: str | None = Non
     size_columns = [table.column((f"image{side}", f"img{side}", side)) for side in ("width", "height")]
     size_columns = [None if column in layout.columns else column for column in size_columns]
     with_box = [cells for _, cells in table.rows if any(cells[column] for column in layout.columns)]
-    classes, class_of = [_ONLY_CLASS], {}
+    classes = [_ONLY_CLASS]
+    class_of: dict[str, str] = {}
     if label_column is not None:
         classes, class_of = name_classes(path, {cells[label_column] for cells in with_box} - {""})
 

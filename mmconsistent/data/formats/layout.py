@@ -98,12 +98,12 @@ def _per_split(folder: Path, find: Callable[[Path], Source | None]) -> Sources:
 
 
 def _one_each(candidates: Iterable[tuple[str | None, Path]]) -> dict[str | None, Path]:
-    """The one path of each split. Paths of no split count only where no path has one."""
+    """The one path of each split. Beside named splits, a path of no split counts only as the missing training part."""
     by_split = defaultdict(list)
     for split, path in candidates:
         by_split[split].append(path)
-    if len(by_split) > 1:
-        by_split.pop(None, None)
+    if len(by_split) > 1 and None in by_split:
+        by_split.setdefault("train", by_split.pop(None))
     for split, paths in by_split.items():
         plain = [
             path for path in paths if split_named(path.stem.removeprefix("instances_")) and "trainval" not in path.stem

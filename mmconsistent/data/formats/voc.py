@@ -58,7 +58,8 @@ def read_voc(path: Path, images: Path | None = None) -> DetectionSet:
         folder, files = _listed_files(path, rows)
     folders = [images] if images else _image_folders(folder)
     finder = ImageFinder()
-    names, sizes = [], []
+    names: list[str] = []
+    sizes = []
     for file in files:
         try:
             annotation = _parse(file)

@@ -118,7 +118,7 @@ def _resolve(entry: str, settings: dict[str, Any], path: Path, images: Path | No
         return inside
     # "images" alone would hold every split.
     tails = [Path(*parts[start:]) for start in range(1, len(parts)) if parts[start:] != ("images",)]
-    return next((root / tail for tail in (entry, *tails) for root in roots if (root / tail).exists()), None)
+    return next((root / tail for tail in (Path(entry), *tails) for root in roots if (root / tail).exists()), None)
 
 
 def _images_in(source: Path) -> list[Path]:
