@@ -1,14 +1,23 @@
 """Registries, and building from them with every setting checked."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from mmengine.registry import MODELS, Registry
 
 from mmconsistent.errors import UserError, suggest
 
-__all__ = ["BATCHES", "DATA", "EVALUATORS", "MODELS", "build", "call_with_settings", "find_registered"]
+__all__ = [
+    "BATCHES",
+    "DATA",
+    "EVALUATORS",
+    "MODELS",
+    "build",
+    "call_with_settings",
+    "check_settings",
+    "find_registered",
+]
 
 DATA = Registry("data", scope="mmconsistent")
 BATCHES = Registry("batches", scope="mmconsistent")
@@ -28,15 +37,23 @@ def find_registered(registry: Registry, name: object) -> Any:
     return known[name]
 
 
-def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any], owner: str, **given: Any) -> Built:
-    """Call ``target(**settings, **given)``, refusing unknown and missing settings by name."""
+def check_settings(
+    target: Callable[..., Any], settings: Collection[str], owner: str, given: Collection[str] = ()
+) -> None:
+    """Refuse, by name, the settings that ``target`` does not take and those that it lacks."""
     parameters = inspect.signature(target).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        valid = parameters.keys() - given.keys()
-        problems = [f"{owner} has no setting '{key}'. {suggest(key, valid)}" for key in settings if key not in valid]
-        missing = [key for key in sorted(valid - settings.keys()) if parameters[key].default is inspect.Parameter.empty]
-        if problems := problems or [f"{owner} needs the setting '{key}'." for key in missing]:
-            raise UserError("\n".join(problems))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    valid = parameters.keys() - given
+    problems = [f"{owner} has no setting '{key}'. {suggest(key, valid)}" for key in settings if key not in valid]
+    missing = [key for key in sorted(valid - set(settings)) if parameters[key].default is inspect.Parameter.empty]
+    if problems := problems or [f"{owner} needs the setting '{key}'." for key in missing]:
+        raise UserError("\n".join(problems))
+
+
+def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any], owner: str, **given: Any) -> Built:
+    """``target(**settings, **given)``, once the settings are checked."""
+    check_settings(target, settings, owner, given)
     return target(**{**settings, **given})
 
 

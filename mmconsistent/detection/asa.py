@@ -1,0 +1,151 @@
+"""Adaptive sample assignment (ASA): each box takes the cells that predict it at the lowest cost.
+
+Wang et al., "Consistent-Teacher", CVPR 2023. Shapes: B images, N cells, C classes, M boxes, K candidate cells.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from mmdet.models.task_modules import AssignResult, BaseAssigner
+from mmengine.registry import TASK_UTILS
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from mmconsistent.detection.focal import focal_terms
+
+_MAX_EXPONENT = 38.5  # 10 ** d overflows float32 just above this
+
+
+class Assignment(NamedTuple):
+    gt_index: Tensor  # (B, N): the box of each cell, within its image; -1 for background
+    iou: Tensor  # (B, N): IoU of the cell's prediction with that box; 0 for background
+
+
+@torch.no_grad()
+def asa_assign(
+    priors: Tensor,
+    logits: Tensor,
+    boxes: Tensor,
+    gt_boxes: Sequence[Tensor],
+    gt_labels: Sequence[Tensor],
+    *,
+    topk: int = 13,
+    iou_weight: float = 2.0,
+    valid: Tensor | None = None,
+) -> Assignment:
+    """Assign cells to boxes.
+
+    Candidates are the cells strictly inside any box. A box takes its k cheapest candidates, where k is the sum of
+    its ``topk`` best IoUs, rounded down and at least 1. A cell taken twice goes to the cheapest of all boxes.
+
+    Args:
+        priors: (N, 3) x, y and stride of each cell.
+        logits: (B, N, C) class logits.
+        boxes: (B, N, 4) predicted x1, y1, x2, y2 in pixels.
+        gt_boxes, gt_labels: (M, 4) and (M,) for each image. M may be 0.
+        valid: (B, N) cells that may be assigned. None for all.
+    """
+    gt_index = torch.full(logits.shape[:2], -1, dtype=torch.long, device=logits.device)
+    iou = torch.zeros(logits.shape[:2], device=logits.device)
+    priors = priors.float()
+    for image, (targets, labels) in enumerate(zip(gt_boxes, gt_labels, strict=True)):
+        if len(targets) == 0:
+            continue
+        inside = inside_any_box(priors, targets)
+        cells = (inside if valid is None else inside & valid[image]).nonzero()[:, 0]
+        if len(cells) == 0:
+            continue
+        cost, ious = matching_cost(
+            priors[cells],
+            logits[image, cells].float(),
+            boxes[image, cells].float(),
+            targets.float(),
+            labels,
+            iou_weight,
+        )
+        owners = _match(cost, dynamic_k(ious, topk), topk)
+        gt_index[image, cells] = owners
+        iou[image, cells] = ious.gather(0, owners.clamp(min=0)[None])[0].masked_fill(owners < 0, 0)
+    return Assignment(gt_index, iou)
+
+
+def inside_any_box(priors: Tensor, gt_boxes: Tensor) -> Tensor:
+    """(N,) whether each cell lies strictly inside at least one box."""
+    x, y = priors[:, 0].contiguous(), priors[:, 1].contiguous()
+    x1, y1, x2, y2 = gt_boxes.T[..., None]  # each (M, 1)
+    return ((x > x1) & (x < x2) & (y > y1) & (y < y2)).any(0)
+
+
+def matching_cost(
+    priors: Tensor, logits: Tensor, boxes: Tensor, gt_boxes: Tensor, gt_labels: Tensor, iou_weight: float
+) -> tuple[Tensor, Tensor]:
+    """The (M, K) cost, focal + IoU + distance, and the (M, K) IoUs, for one image's candidates."""
+    # Every class costs its background term, except that the box's own class costs its object term instead.
+    as_object, as_background = focal_terms(logits)  # (K, C)
+    cost = (as_object - as_background).T[gt_labels].add_(as_background.sum(1))
+
+    x1, y1, x2, y2 = boxes.T.contiguous()  # each (K,)
+    gt_x1, gt_y1, gt_x2, gt_y2 = gt_boxes.T[..., None]  # each (M, 1)
+    overlap = torch.minimum(x2, gt_x2).sub_(torch.maximum(x1, gt_x1)).clamp_(min=0)
+    overlap *= torch.minimum(y2, gt_y2).sub_(torch.maximum(y1, gt_y1)).clamp_(min=0)
+    union = ((x2 - x1) * (y2 - y1) + (gt_x2 - gt_x1) * (gt_y2 - gt_y1)).sub_(overlap).clamp_(min=1e-6)
+    ious = overlap.div_(union).nan_to_num_(0.0)
+    cost.sub_((ious + 1e-7).log_(), alpha=iou_weight)
+
+    x, y, stride = priors.T.contiguous()
+    distance = (x - (gt_x1 + gt_x2) / 2).square_().add_((y - (gt_y1 + gt_y2) / 2).square_()).sqrt_().div_(stride)
+    # 0.001 * 10^d. Past float32's range it grows linearly instead, so that the nearer cell is still the cheaper.
+    beyond = (distance - _MAX_EXPONENT).clamp_(min=0).mul_(0.01).add_(1)
+    cost += distance.clamp_(max=_MAX_EXPONENT).sub_(3).mul_(math.log(10)).exp_().mul_(beyond)
+    return cost, ious
+
+
+def dynamic_k(ious: Tensor, topk: int) -> Tensor:
+    """(M,) how many cells each box takes."""
+    return ious.topk(min(topk, ious.shape[1]), dim=1, sorted=False).values.sum(1).long().clamp_(min=1)
+
+
+def _match(cost: Tensor, counts: Tensor, topk: int) -> Tensor:
+    """(K,) the box of each candidate, or -1."""
+    cheapest = cost.topk(min(topk, cost.shape[1]), dim=1, largest=False).indices  # (M, topk); no count exceeds topk
+    taken = (torch.arange(cheapest.shape[1], device=cost.device) < counts[:, None]).long()
+    box_numbers = torch.arange(len(cost), device=cost.device)[:, None]
+    zeros = taken.new_zeros(cost.shape[1])
+    takers = zeros.scatter_add(0, cheapest.flatten(), taken.flatten())
+    sole_taker = zeros.scatter_add(0, cheapest.flatten(), (taken * box_numbers).flatten())
+    owners = sole_taker.masked_fill_(takers == 0, -1)
+    contested = (takers > 1).nonzero()[:, 0]
+    owners[contested] = cost[:, contested].argmin(0)
+    return owners
+
+
+@TASK_UTILS.register_module()
+class ASAAssigner(BaseAssigner):
+    """``asa_assign`` for a config. It also stands in for ``DynamicSoftLabelAssigner`` in MMDetection's heads."""
+
+    def __init__(self, topk: int = 13, iou_weight: float = 2.0) -> None:
+        self.topk, self.iou_weight = topk, iou_weight
+
+    def assign_batch(
+        self,
+        priors: Tensor,
+        logits: Tensor,
+        boxes: Tensor,
+        targets: Sequence[InstanceData],
+        valid: Tensor | None = None,
+    ) -> Assignment:
+        gt_boxes, gt_labels = [target.bboxes for target in targets], [target.labels for target in targets]
+        return asa_assign(
+            priors, logits, boxes, gt_boxes, gt_labels, topk=self.topk, iou_weight=self.iou_weight, valid=valid
+        )
+
+    def assign(
+        self, pred_instances: InstanceData, gt_instances: InstanceData, gt_instances_ignore: InstanceData | None = None
+    ) -> AssignResult:
+        """One image. ``pred_instances`` has ``priors`` (x, y, stride, stride), ``scores`` as logits, and ``bboxes``."""
+        priors, logits, boxes = pred_instances.priors[:, :3], pred_instances.scores, pred_instances.bboxes
+        (gt_index,), (iou,) = self.assign_batch(priors, logits[None], boxes[None], [gt_instances])
+        labels = torch.cat([gt_instances.labels, gt_index.new_tensor([-1])])[gt_index]
+        return AssignResult(len(gt_instances), gt_index + 1, iou, labels)

@@ -1,0 +1,103 @@
+"""Batches of labelled images, and of unlabelled images in a weak and a strong view."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmconsistent.data.images import UnreadableImage, read_image
+from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
+from mmconsistent.detection.data import DetectionData, read_photo
+from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
+from mmconsistent.detection.views import Photo, ViewRecipe
+from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
+from mmconsistent.engine.registry import BATCHES, call_with_settings
+from mmconsistent.errors import UserError
+
+MAX_REPLACEMENTS = 20
+
+
+@BATCHES.register_module()
+class DetectionBatches(BatchSource):
+    """A micro-batch has lists of views under MMDetection's names: ``sup``, ``unsup_teacher`` and ``unsup_student``.
+
+    Args:
+        labeled, unlabeled: Images in a step, over all ranks. ``unlabeled=0`` trains on the labels alone.
+        micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
+        views: Settings of ``ViewRecipe`` for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
+    """
+
+    def __init__(
+        self,
+        data: DetectionData,
+        seed: int,
+        labeled: int,
+        unlabeled: int,
+        views: Mapping[str, Any],
+        labeled_view: Mapping[str, Any],
+        weak_view: Mapping[str, Any],
+        strong_view: Mapping[str, Any],
+        micro_batches: int = 1,
+    ) -> None:
+        if micro_batches < 1 or labeled < 1 or unlabeled < 0 or labeled % micro_batches or unlabeled % micro_batches:
+            raise UserError(
+                f"batches.labeled ({labeled}) must be at least 1, and it and batches.unlabeled ({unlabeled}) must be "
+                f"multiples of batches.micro_batches ({micro_batches})."
+            )
+        if unlabeled and not len(data.unlabeled.paths):
+            raise UserError(
+                "There are no unlabelled images. Set data.unlabeled.images to their folder, or data.percent below "
+                "100; or train on the labels alone with batches.unlabeled=0."
+            )
+        self.data, self.seed, self.micro_batches = data, seed, micro_batches
+        self.counts = {"labeled": labeled, "unlabeled": unlabeled}
+        self.global_batch = labeled + unlabeled
+        self.max_parts = min(labeled, unlabeled or labeled)
+        self.steps_per_epoch = max(1, len(data.labeled) // labeled)
+        self.labeled_view, self.weak_view, self.strong_view = (
+            call_with_settings(ViewRecipe, {**views, **settings}, f"batches.{name}_view")
+            for name, settings in (("labeled", labeled_view), ("weak", weak_view), ("strong", strong_view))
+        )
+        self._long_side = max(view.long_side for view in (self.labeled_view, self.weak_view, self.strong_view))
+        self._orders = {
+            pool: GroupedBatches(sizes[:, 0] > sizes[:, 1], self.counts[pool] // micro_batches, seed, pool)
+            for pool, sizes in (("labeled", data.labeled.sizes), ("unlabeled", data.unlabeled.sizes))
+            if self.counts[pool]
+        }
+        self.schedule = UnlabeledSchedule()
+
+    def prepare(self, model: TrainableModel) -> None:
+        self.schedule = model.schedule
+
+    def describe(self) -> str:
+        return f"{self.counts['labeled']} labelled + {self.counts['unlabeled']} unlabelled images"
+
+    def load(self, step: int, part: int, parts: int) -> MicroBatch:
+        batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}
+        for index, rng in self._draw("labeled", step, part, parts):
+            batch["sup"].append(self.labeled_view(read_photo(self.data.labeled, index, self._long_side), rng))
+        if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
+            for index, rng in self._draw("unlabeled", step, part, parts):
+                photo = self._readable_photo(index, rng, batch["unreadable"])
+                batch["unsup_teacher"].append(self.weak_view(photo, rng))
+                if self.schedule.weight_at(step) > 0:
+                    batch["unsup_student"].append(self.strong_view(photo, rng))
+        return batch
+
+    def unlabeled_photo(self, index: int) -> Photo:
+        return Photo.of(read_image(self.data.unlabeled.paths[index], min_long_side=self._long_side))
+
+    def _draw(self, pool: str, step: int, part: int, parts: int) -> list[tuple[int, np.random.Generator]]:
+        """Each slot of the global batch has its image and its generator, whichever rank it goes to."""
+        numbers = range(step * self.micro_batches, (step + 1) * self.micro_batches)
+        indices = [index for number in numbers for index in self._orders[pool].batch(number)]
+        return [(indices[slot], keyed_rng(self.seed, pool, step, slot)) for slot in share_of(len(indices), part, parts)]
+
+    def _readable_photo(self, index: int, rng: np.random.Generator, problems: list[str]) -> Photo:
+        for _ in range(MAX_REPLACEMENTS):
+            try:
+                return self.unlabeled_photo(index)
+            except UnreadableImage as error:
+                problems.append(str(error))
+                index = int(rng.integers(len(self.data.unlabeled.paths)))
+        raise UserError(f"{MAX_REPLACEMENTS} unlabelled images in a row could not be read. The last: {problems[-1]}")

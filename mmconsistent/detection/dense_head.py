@@ -1,0 +1,142 @@
+"""What the one-stage heads share: two towers, the loss, and the way from cells to detections."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from mmcv.cnn import Scale
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_overlaps
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from mmconsistent.detection.focal import focal_loss_sum
+from mmconsistent.detection.normalising import LossSums
+from mmconsistent.detection.postprocess import PostProcessor
+from mmconsistent.engine.registry import call_with_settings
+from mmconsistent.errors import UserError
+
+BOX_LOSS_WEIGHT = 2.0
+
+
+class DenseOutputs(NamedTuple):
+    """Predictions for N anchors, ordered by level, row, column and anchor. All float32."""
+
+    logits: Tensor  # (B, N, C)
+    boxes: Tensor  # (B, N, 4) in pixels
+    priors: Tensor  # (N, 3) x, y, stride
+    level_sizes: list[int]
+
+
+class Targets(NamedTuple):
+    """Each (B, N), but for the normaliser."""
+
+    gt_index: Tensor  # -1 for background
+    box_weights: Tensor
+    counted: Tensor  # whether the class loss counts
+    normaliser: Tensor
+
+
+class DenseHead(nn.Module, ABC):
+    """Group-norm towers, shared by all levels. It has the interface of MMDetection's dense heads."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        feat_channels: int,
+        stacked_convs: int,
+        norm_groups: int,
+        strides: Sequence[int],
+        anchors_per_cell: int,
+        test_cfg: Mapping[str, Any] | None,
+    ) -> None:
+        super().__init__()
+        self.num_classes, self.strides = num_classes, tuple(strides)
+        self.cls_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups)
+        self.reg_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups)
+        self.cls_out = normal_conv(feat_channels, anchors_per_cell * num_classes, 3, std=0.01, bias=-math.log(99))
+        self.reg_out = normal_conv(feat_channels, anchors_per_cell * 4, 3, std=0.01)
+        self.level_scale = nn.ModuleList(Scale(1.0) for _ in strides)
+        self.post_processor = call_with_settings(PostProcessor, test_cfg or {}, "test_cfg")
+
+    @abstractmethod
+    def forward(self, features: Sequence[Tensor]) -> DenseOutputs: ...
+
+    @abstractmethod
+    def targets(self, outputs: DenseOutputs, truth: Sequence[InstanceData], valid: Tensor) -> Targets: ...
+
+    def run_towers(self, feature: Tensor, level: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """One level's class logits, box deltas, and the output of every tower layer."""
+        layers = []
+        for tower in (self.cls_tower, self.reg_tower):
+            hidden = feature
+            for layer in tower:
+                hidden = layer(hidden)
+                layers.append(hidden)
+        deltas = self.level_scale[level](self.reg_out(layers[-1]).float())
+        return self.cls_out(layers[len(self.cls_tower) - 1]).float(), deltas, layers
+
+    def loss_sums(self, outputs: DenseOutputs, samples: Sequence[DetDataSample]) -> LossSums:
+        """The focal and GIoU losses, before they are divided by a sum over the global batch."""
+        truth = [sample.gt_instances for sample in samples]
+        # An image's own cells, without those that only pad it to the batch's size.
+        pad_shapes = outputs.priors.new_tensor([sample.pad_shape for sample in samples])  # (B, 2) height, width
+        valid = (outputs.priors[:, 0] < pad_shapes[:, 1:]) & (outputs.priors[:, 1] < pad_shapes[:, :1])
+        targets = self.targets(outputs, truth, valid)
+
+        images, anchors = (targets.gt_index >= 0).nonzero().T
+        counts = images.new_tensor([len(instances) for instances in truth])
+        rows = (counts.cumsum(0) - counts)[images] + targets.gt_index[images, anchors]
+        labels = torch.full_like(targets.gt_index, -1)
+        labels[images, anchors] = torch.cat([instances.labels for instances in truth])[rows]
+        gt_boxes, strides = torch.cat([instances.bboxes for instances in truth])[rows], outputs.priors[anchors, 2:]
+        boxes = outputs.boxes[images, anchors]
+        giou = bbox_overlaps(boxes / strides, gt_boxes / strides, "giou", is_aligned=True) if len(rows) else boxes[:, 0]
+        terms = {
+            "loss_cls": focal_loss_sum(outputs.logits, labels, targets.counted),
+            "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights[images, anchors] * (1 - giou)).sum(),
+        }
+        return LossSums(terms, targets.normaliser)
+
+    def loss(self, features: Sequence[Tensor], samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
+        return self.loss_sums(self(features), samples).normalised()
+
+    def predict(
+        self, features: Sequence[Tensor], samples: Sequence[DetDataSample], rescale: bool = False
+    ) -> list[InstanceData]:
+        outputs = self(features)
+        return self.post_processor(outputs.logits, outputs.boxes, outputs.level_sizes, samples if rescale else None)
+
+    def check_levels(self, features: Sequence[Tensor]) -> None:
+        if len(features) != len(self.strides):
+            raise UserError(f"The head has strides {self.strides}, but the neck gives {len(features)} levels.")
+
+
+def flatten_levels(maps: Sequence[Tensor], values_per_anchor: int) -> Tensor:
+    """(B, anchors × values, H, W) for each level -> (B, N, values)."""
+    return torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, values_per_anchor) for level in maps], 1)
+
+
+def normal_conv(in_channels: int, out_channels: int, size: int, std: float, bias: float | None = 0.0) -> nn.Conv2d:
+    conv = nn.Conv2d(in_channels, out_channels, size, padding=size // 2, bias=bias is not None)
+    nn.init.normal_(conv.weight, std=std)
+    if conv.bias is not None and bias is not None:
+        nn.init.constant_(conv.bias, bias)
+    return conv
+
+
+def _tower(in_channels: int, channels: int, depth: int, norm_groups: int) -> nn.ModuleList:
+    return nn.ModuleList(
+        nn.Sequential(
+            OrderedDict(
+                conv=normal_conv(channels if index else in_channels, channels, 3, std=0.01, bias=None),
+                gn=nn.GroupNorm(norm_groups, channels),
+                relu=nn.ReLU(inplace=True),
+            )
+        )
+        for index in range(depth)
+    )

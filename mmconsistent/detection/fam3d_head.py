@@ -1,0 +1,91 @@
+"""Consistent-Teacher's head: one anchor a cell, boxes aligned by FAM-3D, targets from ASA."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from mmengine.registry import TASK_UTILS
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from mmconsistent.detection.alignment import align_boxes, cell_grid, resize_like
+from mmconsistent.detection.asa import ASAAssigner
+from mmconsistent.detection.boxes import decode_deltas
+from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels, normal_conv
+from mmconsistent.engine.registry import MODELS, build
+from mmconsistent.errors import UserError
+
+
+@MODELS.register_module()
+class FAM3DHead(DenseHead):
+    """
+    Args:
+        anchor_scale: An anchor's side, in strides.
+        alignment: "3d" across levels and positions, "2d" across positions only, or "none".
+        padding: See ``align_boxes``.
+        train_cfg: Its ``assigner`` is an ``ASAAssigner``. MMDetection's detectors pass their own in.
+        test_cfg: See ``PostProcessor``. Passed in likewise.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        feat_channels: int = 256,
+        stacked_convs: int = 4,
+        norm_groups: int = 32,
+        strides: Sequence[int] = (8, 16, 32, 64, 128),
+        anchor_scale: float = 8.0,
+        alignment: str = "3d",
+        padding: str = "zeros",
+        train_cfg: Mapping[str, Any] | None = None,
+        test_cfg: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, 1, test_cfg)
+        if alignment not in ("3d", "2d", "none"):
+            raise UserError(f"FAM3DHead's alignment is '3d', '2d' or 'none', not {alignment!r}.")
+        self.anchor_scale, self.alignment, self.padding = anchor_scale, alignment, padding
+        self.assigner = build(TASK_UTILS, train_cfg["assigner"]) if train_cfg else ASAAssigner()
+        if not isinstance(self.assigner, ASAAssigner):
+            raise UserError("FAM3DHead needs train_cfg=dict(assigner=dict(type='ASAAssigner')).")
+        if alignment != "none":
+            reduced = feat_channels // 4
+            context = 3 * reduced if alignment == "3d" else reduced
+            self.reduce = normal_conv(2 * stacked_convs * feat_channels, reduced, 1, std=0.001)
+            self.spatial_offset = normal_conv(context, 8, 3, std=0.001)
+            if alignment == "3d":
+                self.scale_offset = normal_conv(context, 4, 3, std=0.001)
+
+    def forward(self, features: Sequence[Tensor]) -> DenseOutputs:
+        self.check_levels(features)
+        logits, box_maps, reduced, priors = [], [], [], []
+        for level, (feature, stride) in enumerate(zip(features, self.strides, strict=True)):
+            level_logits, deltas, tower_layers = self.run_towers(feature, level)
+            cells = cell_grid(feature)
+            logits.append(level_logits)
+            box_maps.append(decode_deltas(cells, self.anchor_scale, deltas, dim=1))
+            priors.append(torch.cat([cells, torch.ones_like(cells[:1])]).flatten(1).T * stride)
+            if self.alignment != "none":
+                reduced.append(self.reduce(torch.cat(tower_layers, 1)).relu())
+        if self.alignment != "none":
+            box_maps = self._align(box_maps, reduced)
+        boxes = flatten_levels([maps * stride for maps, stride in zip(box_maps, self.strides, strict=True)], 4)
+        level_sizes = [level_priors.shape[0] for level_priors in priors]
+        return DenseOutputs(flatten_levels(logits, self.num_classes), boxes, torch.cat(priors), level_sizes)
+
+    def targets(self, outputs: DenseOutputs, truth: Sequence[InstanceData], valid: Tensor) -> Targets:
+        """A positive's box loss is weighted by its IoU, and both losses are divided by the sum of those IoUs."""
+        gt_index, iou = self.assigner.assign_batch(outputs.priors, outputs.logits, outputs.boxes, truth, valid)
+        return Targets(gt_index, iou, valid, iou.sum())
+
+    def _align(self, box_maps: list[Tensor], reduced: list[Tensor]) -> list[Tensor]:
+        contexts, scale_offsets = reduced, None
+        if self.alignment == "3d":
+            finer, coarser = [reduced[0], *reduced[:-1]], [*reduced[1:], reduced[-1]]  # a missing neighbour is itself
+            contexts = [
+                torch.cat([resize_like(below, own), own, resize_like(above, own)], 1)
+                for below, own, above in zip(finer, reduced, coarser, strict=True)
+            ]
+            scale_offsets = [self.scale_offset(context).float() for context in contexts]
+        spatial_offsets = [self.spatial_offset(context).float() for context in contexts]
+        return align_boxes(box_maps, scale_offsets, spatial_offsets, self.strides, padding=self.padding)

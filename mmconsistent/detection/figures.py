@@ -1,0 +1,80 @@
+"""Pictures of predictions and pseudo boxes, for the report."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy.optimize import linear_sum_assignment
+from torchvision.ops import box_iou
+
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.drawing import contact_sheet, draw_boxes
+from mmconsistent.data.images import UnreadableImage, read_image
+from mmconsistent.detection.data import DetectionData, read_photo
+from mmconsistent.detection.detector import prepare_views
+from mmconsistent.detection.teacher_student import ConsistentTeacher
+from mmconsistent.detection.views import Photo, View, plain_view
+
+PICTURES = 6
+SIDE = 384
+
+
+def prediction_sheets(
+    truth: DetectionSet, detections: np.ndarray, thresholds: Sequence[float]
+) -> dict[str, Image.Image]:
+    """The validation images with the most hits and the most errors. ``detections`` is sorted by image."""
+    kept = detections[detections[:, 5] >= np.asarray(thresholds)[detections[:, 6].astype(int)]]
+    per_image = np.split(kept, np.searchsorted(kept[:, 0], np.arange(1, len(truth))))
+    outcomes = np.array([_outcome(truth, index, rows) for index, rows in enumerate(per_image)])
+    hits, errors = outcomes[:, 0], outcomes[:, 1:].sum(1)
+
+    def sheet(indices: np.ndarray) -> Image.Image:
+        pictures, captions = [], []
+        for index in indices[:PICTURES]:
+            view, rows = plain_view(read_photo(truth, index, SIDE), SIDE), per_image[index]
+            pictures.append(_drawn(view, rows[:, 1:5], rows[:, 5], rows[:, 6].astype(int), truth.classes))
+            captions.append("{} found, {} missed, {} false\n{}".format(*outcomes[index], Path(truth.paths[index]).name))
+        return contact_sheet(pictures, captions)
+
+    return {
+        "Best predictions on validation images": sheet(
+            np.lexsort([-hits, errors / (hits + errors).clip(min=1), hits == 0])
+        ),
+        "Worst predictions on validation images": sheet(np.argsort(hits - errors, kind="stable")),
+    }
+
+
+def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Image | None:
+    paths, pictures, captions = data.unlabeled.paths, [], []
+    for path in paths[:: max(1, len(paths) // PICTURES)][:PICTURES]:
+        try:
+            photo = Photo.of(read_image(path, min_long_side=max(data.image_size, SIDE)))
+        except UnreadableImage:
+            continue
+        view = plain_view(photo, data.image_size, data.short_side)
+        found = model.pseudo_boxes([prepare_views(model.teacher, [view])])[0].cpu().numpy()
+        boxes = found.bboxes / np.tile(view.matrix.diagonal()[:2], 2)
+        pictures.append(_drawn(plain_view(photo, SIDE), boxes, found.scores, found.labels, model.classes))
+        captions.append(Path(path).name)
+    return contact_sheet(pictures, captions) if pictures else None
+
+
+def _outcome(truth: DetectionSet, index: int, rows: np.ndarray) -> tuple[int, int, int]:
+    """How many objects were found at IoU 0.5, how many were missed, and how many detections are false."""
+    span = truth.span(index)
+    objects = ~truth.crowd[span]
+    ious = box_iou(torch.tensor(rows[:, 1:5]).float(), torch.tensor(truth.boxes[span][objects])).numpy()
+    fits = (ious >= 0.5) & (rows[:, 6:] == truth.labels[span][objects])
+    hits = int(fits[linear_sum_assignment(fits, maximize=True)].sum())
+    return hits, int(objects.sum()) - hits, len(rows) - hits
+
+
+def _drawn(
+    view: View, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, classes: Sequence[str]
+) -> Image.Image:
+    captions = [f"{classes[label]} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
+    return draw_boxes(
+        view.image.permute(1, 2, 0).numpy(), boxes * np.tile(view.matrix.diagonal()[:2], 2), captions, labels
+    )

@@ -1,0 +1,74 @@
+"""Which of the teacher's detections become pseudo boxes."""
+
+from collections.abc import Sequence
+
+import torch
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from mmconsistent.detection.gmm import gmm_thresholds
+from mmconsistent.engine.distributed import gather_rows
+from mmconsistent.engine.registry import MODELS
+
+
+def shortlist(scores: Tensor, boxes: Tensor, ratio: float = 1.0) -> Tensor:
+    """A mask of one image's best round(ratio × Σ scores) + 1 detections, ties included, without empty boxes."""
+    has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    if len(scores) == 0:
+        return has_area
+    last = (ratio * scores.sum() + 0.5).long().clamp(max=len(scores) - 1)
+    return has_area & (scores > scores.sort(descending=True).values.gather(0, last[None]) - 1e-5)
+
+
+def push_scores(queues: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """The (C, Q) queues with each class's new scores at the front, in the order given."""
+    counts = torch.zeros_like(queues[:, 0], dtype=torch.long).scatter_add_(0, labels, torch.ones_like(labels))[:, None]
+    by_class = torch.cat([scores[labels.argsort(stable=True)], scores.new_zeros(1)])  # never empty
+    slots = torch.arange(queues.shape[1], device=queues.device)
+    new = by_class[(counts.cumsum(0) - counts + slots).clamp(max=len(scores))]
+    return torch.where(slots < counts, new, queues.gather(1, (slots - counts).clamp(min=0)))
+
+
+@MODELS.register_module()
+class FixedThreshold(nn.Module):
+    """Mean Teacher's filter: one score threshold for all classes.
+
+    A filter is called with the detections of each image, best first, and returns those that pass.
+    """
+
+    thresholds: Tensor  # (C,)
+
+    def __init__(self, num_classes: int, threshold: float = 0.5) -> None:
+        super().__init__()
+        self.register_buffer("thresholds", torch.full((num_classes,), threshold), persistent=False)
+
+    def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
+        return [found[found.scores > self.thresholds[found.labels]] for found in detections]
+
+
+@MODELS.register_module()
+class GMMThreshold(nn.Module):
+    """A threshold for each class, from a Gaussian mixture over the teacher's latest scores.
+
+    There is one queue per class for the whole job. In training mode every rank must call this once a step, with all
+    its images; in eval mode the queues stay as they are.
+    """
+
+    queues: Tensor  # (C, Q), newest first; 0 for an empty slot
+    thresholds: Tensor  # (C,)
+
+    def __init__(self, num_classes: int, queue_size: int = 100, policy: str = "high", shortlist_ratio: float = 1.0):
+        super().__init__()
+        self.policy, self.shortlist_ratio = policy, shortlist_ratio
+        self.register_buffer("queues", torch.zeros(num_classes, queue_size))
+        self.register_buffer("thresholds", gmm_thresholds(self.queues, policy=policy))
+
+    @torch.no_grad()
+    def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
+        listed = [found[shortlist(found.scores, found.bboxes, self.shortlist_ratio)] for found in detections]
+        if self.training:
+            rows = [torch.stack([found.scores.float(), found.labels.float()], 1) for found in listed]
+            scores, labels = gather_rows(torch.cat([self.queues.new_zeros(0, 2), *rows])).T
+            self.queues.copy_(push_scores(self.queues, scores, labels.long()))
+            self.thresholds.copy_(gmm_thresholds(self.queues, policy=self.policy))
+        return [found[found.scores > self.thresholds[found.labels]] for found in listed]

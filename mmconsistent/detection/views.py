@@ -1,0 +1,154 @@
+"""Augmented views of an image, each with the matrix that maps the original's coordinates into it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from mmconsistent.detection.boxes import transfer_boxes
+from mmconsistent.detection.photometric import COLOUR_OPS, FILL, erase_patches, recolour
+from mmconsistent.errors import UserError, suggest
+
+WARPS = ("shift_x", "shift_y", "rotate", "shear", "zoom")
+
+
+class Photo(NamedTuple):
+    """A decoded image. The pixels may be fewer than ``size`` says, when no view needs them all."""
+
+    pixels: np.ndarray  # (h, w, 3) uint8 RGB
+    size: tuple[int, int]  # the width and height that the boxes refer to
+    boxes: np.ndarray = np.zeros((0, 4), np.float32)
+    labels: np.ndarray = np.zeros(0, np.int64)
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "Photo":
+        return cls(pixels, (pixels.shape[1], pixels.shape[0]))
+
+
+class View(NamedTuple):
+    image: Tensor  # (3, H, W) uint8 RGB
+    matrix: np.ndarray  # (3, 3), from the original
+    original_size: tuple[int, int]  # width, height
+    boxes: np.ndarray
+    labels: np.ndarray
+    min_visible: float = 0.0
+
+    def to_sample(self) -> DetDataSample:
+        height, width = self.image.shape[1:]
+        sample = DetDataSample(
+            metainfo={
+                "img_shape": (height, width),
+                "ori_shape": self.original_size[::-1],
+                "scale_factor": (width / self.original_size[0], height / self.original_size[1]),
+                "homography_matrix": self.matrix,
+                "min_visible": self.min_visible,
+            }
+        )
+        sample.gt_instances = InstanceData(bboxes=torch.tensor(self.boxes), labels=torch.tensor(self.labels))
+        return sample
+
+
+@dataclass(frozen=True)
+class ViewRecipe:
+    """Resize, flip, one colour operation, one warp and erasing.
+
+    Attributes:
+        long_side: The most that the long side may measure.
+        short_side: The range from which the short side is drawn.
+        colour: The operations of which one is drawn; True for the paper's nine.
+        warps: The warps of which one is drawn. The canvas keeps its size.
+        zoom: The range of the "zoom" warp, which also shifts.
+        min_visible: A box is dropped unless more than this share of it stays on the canvas.
+    """
+
+    long_side: int
+    short_side: Sequence[int]
+    flip: float = 0.5
+    colour: bool | Sequence[str] = False
+    warps: Sequence[str] = ()
+    zoom: Sequence[float] = (0.6, 1.5)
+    erase: bool = False
+    min_visible: float = 0.0
+
+    def __post_init__(self) -> None:
+        for names, valid in ((self.warps, WARPS), (self._colour_ops(), COLOUR_OPS)):
+            for name in names:
+                if name not in valid:
+                    raise UserError(f"A view has no operation '{name}'. {suggest(name, valid)}")
+
+    def __call__(self, photo: Photo, rng: np.random.Generator) -> View:
+        short_side = int(rng.integers(self.short_side[0], self.short_side[1] + 1))
+        pixels, matrix = _resized(photo, self.long_side, short_side)
+        height, width = pixels.shape[:2]
+        if rng.random() < self.flip:
+            pixels, matrix = cv2.flip(pixels, 1), _affine(-1, 0, width, 0, 1, 0) @ matrix
+        colour_first = rng.random() < 0.5
+        if self.colour and colour_first:
+            pixels = recolour(pixels, self._colour_ops(), rng)
+        if self.warps:
+            warp = self._draw_warp(width, height, rng)
+            pixels, matrix = _warped(pixels, warp), warp @ matrix
+        if self.colour and not colour_first:
+            pixels = recolour(pixels, self._colour_ops(), rng)
+        if self.erase:
+            pixels = erase_patches(pixels, rng)
+        boxes, kept = transfer_boxes(torch.tensor(photo.boxes), torch.tensor(matrix), (height, width), self.min_visible)
+        labels = photo.labels[kept.numpy()]
+        return View(_channels_first(pixels), matrix, photo.size, boxes[kept].numpy(), labels, self.min_visible)
+
+    def _colour_ops(self) -> Sequence[str]:
+        return tuple(COLOUR_OPS) if isinstance(self.colour, bool) else self.colour
+
+    def _draw_warp(self, width: int, height: int, rng: np.random.Generator) -> np.ndarray:
+        name = self.warps[rng.integers(len(self.warps))]
+        if name == "shift_x":
+            return _shift(rng.uniform(-0.1, 0.1) * width, 0)
+        if name == "shift_y":
+            return _shift(0, rng.uniform(-0.1, 0.1) * height)
+        if name == "zoom":
+            factor = math.exp(rng.uniform(*np.log(self.zoom)))
+            left, top = (1 - factor) * rng.random(2) * (width, height)
+            return _affine(factor, 0, left, 0, factor, top)
+        first, second = np.radians(rng.uniform(-30, 30, 2))
+        if name == "shear":
+            return _affine(1, 0, 0, math.tan(second), 1, 0) @ _affine(1, math.tan(first), 0, 0, 1, 0)
+        rotation = _affine(math.cos(first), -math.sin(first), 0, math.sin(first), math.cos(first), 0)
+        return _shift(width / 2, height / 2) @ rotation @ _shift(-width / 2, -height / 2)
+
+
+def plain_view(photo: Photo, long_side: int, short_side: int | None = None) -> View:
+    """The view for scoring and predicting: only resized, and without labels."""
+    pixels, matrix = _resized(photo, long_side, short_side or long_side)
+    return View(_channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0])
+
+
+def _resized(photo: Photo, long_side: int, short_side: int) -> tuple[np.ndarray, np.ndarray]:
+    factor = min(long_side / max(photo.size), short_side / min(photo.size))
+    width, height = (max(1, int(side * factor + 0.5)) for side in photo.size)
+    aliases = 2 * width < photo.pixels.shape[1]  # bilinear sampling would skip pixels
+    pixels = cv2.resize(photo.pixels, (width, height), interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR)
+    return pixels, _affine(width / photo.size[0], 0, 0, 0, height / photo.size[1], 0)
+
+
+def _warped(pixels: np.ndarray, warp: np.ndarray) -> np.ndarray:
+    between_centres = _shift(-0.5, -0.5) @ warp @ _shift(0.5, 0.5)  # OpenCV puts a pixel's centre at whole numbers
+    return cv2.warpAffine(pixels, between_centres[:2], pixels.shape[1::-1], borderValue=(FILL,) * 3)
+
+
+def _channels_first(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def _affine(*first_two_rows: float) -> np.ndarray:
+    return np.array([*first_two_rows, 0, 0, 1], np.float64).reshape(3, 3)
+
+
+def _shift(x: float, y: float) -> np.ndarray:
+    return _affine(1, 0, x, 0, 1, y)
