@@ -1,7 +1,9 @@
 """Finding everything that is wrong with a data set before training does."""
 
+import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -14,7 +16,7 @@ from mmconsistent.data.detection_set import DetectionSet, box_areas
 from mmconsistent.data.duplicates import match_copies, thumbnail
 from mmconsistent.data.formats import choose_source, read_source
 from mmconsistent.data.formats.files import absolute, children
-from mmconsistent.data.formats.layout import find_sources
+from mmconsistent.data.formats.layout import Source, find_sources
 from mmconsistent.data.frames import FRAME_TOLERANCE
 from mmconsistent.data.images import IMAGE_SUFFIXES, PathList, StrPath, UnreadableImage, find_images
 from mmconsistent.data.problems import FaultyLabels, Problem
@@ -38,11 +40,11 @@ def check_path(
     splits: dict[str, LabelledSet] = {}
     faults: list[Problem] = []
     for name, source in sources.items():
-        try:
-            splits[name] = read_source(source, images)
-        except FaultyLabels as error:
-            splits[name] = error.readable
-            faults += error.problems
+        is_separate = name == "val" and val is not None  # its images may have their own place
+        splits[name], own_faults = _read_what_can_be(source, None if is_separate else images)
+        if is_separate and images is not None and not any(Path(image).is_file() for image in splits[name].paths):
+            splits[name], own_faults = _read_what_can_be(source, images)
+        faults += own_faults
     result = check_sets(splits, unlabeled_paths)
     # When nothing could be read, the faults are the whole story.
     found = [] if faults and not any(map(len, splits.values())) else result.problems
@@ -65,6 +67,13 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
     if unlabeled is not None:
         problems += _unlabeled_problems(unlabeled, upright)
     return CheckResult(upright, None if unlabeled is None else len(unlabeled), tuple(dict.fromkeys(problems)))
+
+
+def _read_what_can_be(source: Source, images: StrPath | None) -> tuple[LabelledSet, Sequence[Problem]]:
+    try:
+        return read_source(source, images), ()
+    except FaultyLabels as error:
+        return error.readable, error.problems
 
 
 def _unreadable(paths: PathList) -> Iterator[Problem]:
@@ -127,7 +136,7 @@ def _class_problems(splits: Mapping[str, LabelledSet]) -> Iterator[Problem]:
         yield Problem("error", training_name, "all images have one class; classification needs at least two")
     spellings = defaultdict(list)
     for class_name in training.classes:
-        spellings["".join(class_name.casefold().replace("_", " ").split())].append(class_name)
+        spellings[re.sub(r"[\s_.]", "", unicodedata.normalize("NFKC", class_name)).casefold()].append(class_name)
     for names in spellings.values():
         if len(names) > 1:
             yield Problem("warning", training_name, f"{_quoted(names)} are separate classes; is that a typing slip?")

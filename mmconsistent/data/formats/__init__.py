@@ -12,9 +12,10 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.box_csv import read_box_csv
 from mmconsistent.data.formats.class_folders import read_class_folders
 from mmconsistent.data.formats.coco import read_coco
-from mmconsistent.data.formats.files import absolute
+from mmconsistent.data.formats.files import absolute, split_in, split_named
 from mmconsistent.data.formats.label_csv import read_label_csv
 from mmconsistent.data.formats.layout import Source, Task, find_sources
+from mmconsistent.data.formats.locate import split_folder
 from mmconsistent.data.formats.voc import read_voc
 from mmconsistent.data.formats.yolo import read_yolo, read_yolo_without_yaml
 from mmconsistent.data.images import StrPath
@@ -58,6 +59,8 @@ def read_source(source: Source, images: StrPath | None = None) -> DetectionSet |
     if images is not None and not Path(images).is_dir():
         raise UserError(f"{images}: no such folder.")
     folder = None if images is None else absolute(images)
+    if folder and source.kind in ("coco", "voc"):
+        folder = split_folder(folder, split_in(source.path.stem) or split_named(source.path.parent.name))
     match source.kind:
         case "coco":
             return read_coco(source.path, folder)

@@ -28,6 +28,7 @@ _STYLES: list[tuple[Style, tuple[tuple[str, ...], ...]]] = [
     ("corner and size", (("bbox",),)),  # one cell, as in COCO: [x, y, width, height]
 ]
 _ONLY_CLASS = "object"  # for a file without a label column
+_NO_CLASS_COLUMNS = {"", "source", "score", "confidence", "area", "fold", "id", "index"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,13 @@ def read_box_csv(path: Path, images: Path | None = None, split: str | None = Non
     class_of: dict[str, str] = {}
     if label_column is not None:
         classes, class_of = name_classes(path, {cells[label_column] for cells in with_box} - {""})
+    else:
+        taken = (image_column, crowd_column, table.split_column, *size_columns, *layout.columns)
+        if unknown := {name for column, name in enumerate(table.header) if column not in taken} - _NO_CLASS_COLUMNS:
+            raise UserError(
+                f"{path}: there is no 'label' column. Give that name to the class column among "
+                f"{', '.join(sorted(unknown))}, or add one."
+            )
 
     rows = BoxRows()
     position_of: dict[str, int] = {}

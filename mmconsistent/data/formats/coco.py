@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmconsistent.data.detection_set import DetectionSet, box_areas
-from mmconsistent.data.formats.files import coordinate, flag, read_json
+from mmconsistent.data.formats.files import clean_name, coordinate, flag, read_json
 from mmconsistent.data.formats.locate import locate_images, usual_folders
 from mmconsistent.data.problems import FaultyLabels, Problem
 from mmconsistent.errors import UserError
@@ -123,7 +123,7 @@ def _classes_by_id(categories: list[Record], used_ids: set[Id], path: Path) -> d
     for record in categories:
         if record.get("id") is None or record.get("name") in (None, ""):
             raise UserError(f"{path}: every category needs an 'id' and a 'name', unlike {record!r:.100}.")
-        category_id, name = as_id(record["id"]), str(record["name"]).strip()
+        category_id, name = as_id(record["id"]), clean_name(str(record["name"]))
         # Roboflow's category 0 is the parent of all the others.
         is_root = category_id == 0 and record.get("supercategory") == "none" and parents[name] > 0
         if category_id not in used_ids and (is_root or name.strip("_").lower() in _PLACEHOLDER_NAMES):

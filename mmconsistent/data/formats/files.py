@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,11 @@ def flag(value: Any) -> bool:
     if text in ("1", "1.0", "true", "yes"):
         return True
     raise ValueError(f"{value!r:.40} is neither 0 nor 1")
+
+
+def clean_name(name: str) -> str:
+    """One spelling for class names that look the same: accents composed, no special or surrounding spaces."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip()
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:

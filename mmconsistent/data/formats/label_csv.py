@@ -6,7 +6,7 @@ import numpy as np
 
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats.coco import as_id
-from mmconsistent.data.formats.files import children, read_json, sorted_names
+from mmconsistent.data.formats.files import children, clean_name, read_json, sorted_names
 from mmconsistent.data.formats.locate import locate_images, usual_folders
 from mmconsistent.data.formats.table import LABEL_COLUMNS, Table, read_table
 from mmconsistent.data.images import PathList
@@ -51,7 +51,7 @@ def label_column(table: Table) -> int | None:
 def name_classes(path: Path, values: set[str]) -> tuple[list[str], dict[str, str]]:
     """The classes, and the class of each label value. A label map beside the CSV, or a folder up, names numbers."""
     if not any(isinstance(as_id(value), int) for value in values) or not (names := _label_map(path)):
-        return sorted_names(values), {value: value for value in values}
+        return sorted_names(map(clean_name, values)), {value: clean_name(value) for value in values}
     classes = list(dict.fromkeys(names[number] for number in sorted(names)))
     name_of: dict[int | str, str] = {**{name: name for name in classes}, **{n: name for n, name in names.items()}}
     return classes, {value: name_of[as_id(value)] for value in values if as_id(value) in name_of}
@@ -64,7 +64,9 @@ def _label_map(path: Path) -> dict[int, str]:
         return {}
     document = read_json(file)
     entries = document.items() if isinstance(document, dict) else []
-    names = {number: name.strip() for key, name in entries if isinstance(number := as_id(key), int) and _is_name(name)}
+    names = {
+        number: clean_name(name) for key, name in entries if isinstance(number := as_id(key), int) and _is_name(name)
+    }
     if not names or len(names) != len(document):
         raise UserError(f'{file}: a label map gives each number a name, as in {{"0": "healthy", "1": "mosaic"}}.')
     return names

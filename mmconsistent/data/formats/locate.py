@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmconsistent.data.formats.files import children, split_in, split_named
-from mmconsistent.data.images import find_images, is_image_name
+from mmconsistent.data.images import IMAGE_SUFFIXES, find_images, is_image_name
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data", "photos")
 _PROBES = 50  # names that are tried in each folder to choose among them
@@ -32,6 +32,12 @@ def usual_folders(annotations: Path, split: str | None = None) -> list[Path]:
     # Kaggle keeps the images of every labelled split in train_images.
     training = [child for child in children(home) if split_named(child.name) == "train"]
     return [*specific, *general, *(training if annotations.suffix.lower() != ".json" else []), home.parent]
+
+
+def split_folder(images: Path, split: str | None) -> Path:
+    """The split's own subfolder where ``images`` only holds folders such as ``train`` and ``val``."""
+    own = [child for child in children(images) if split and split_named(child.name) == split]
+    return own[0] if len(own) == 1 and not children(images, *IMAGE_SUFFIXES) else images
 
 
 def locate_images(names: Sequence[str], images: Path | None, folders: Sequence[Path]) -> list[str]:

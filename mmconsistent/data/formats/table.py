@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -23,6 +24,7 @@ LABEL_COLUMNS = (
 _SPLIT_COLUMNS = ("split", "subset", "set", "dataset")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _NEEDS_ESCAPE = re.compile(r"['=+\-@\s]")
 
 
@@ -36,7 +38,6 @@ class Table:
     path: Path
     header: list[str]  # in the form of the column names above
     rows: list[tuple[int, list[str]]]  # the line number, and a cell for each column
-    separator: str
 
     def column(self, names: Iterable[str]) -> int | None:
         """The position of the first of these names that the header has."""
@@ -68,10 +69,15 @@ class Table:
         return parts
 
     def number(self, cell: str) -> float:
-        """A cell's number. A comma is a decimal mark, unless it could as well separate thousands."""
-        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
-            raise ValueError(f"'{cell}' may mean {cell.replace(',', '')} or {cell.replace(',', '.')}; write it so")
-        return coordinate(cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", cell) else cell)
+        """A cell's number. A comma is a decimal mark; a mark that could as well separate thousands is refused."""
+        match = re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}", cell)
+        if match and (match[1] == "," or self._has_decimal_commas):
+            raise ValueError(f"'{cell}' is ambiguous; use a decimal point and no thousands separator in the whole file")
+        return coordinate(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return any(_DECIMAL_COMMA.fullmatch(cell) for _, cells in self.rows for cell in cells)
 
 
 def read_table(path: Path) -> Table:
@@ -91,7 +97,7 @@ def read_table(path: Path) -> Table:
         raise UserError(f"{path}: not valid CSV ({error}). Look for a quote that is not closed.") from None
     if not rows:
         raise UserError(f"{path}: there are no rows below the header.")
-    return Table(path, header, rows, separator)
+    return Table(path, header, rows)
 
 
 def _find_header(text: str, path: Path) -> tuple[int, str, list[str]]:

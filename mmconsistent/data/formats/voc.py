@@ -16,6 +16,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.files import (
     MAX_RECORD_BYTES,
     children,
+    clean_name,
     coordinate,
     flag,
     read_bytes,
@@ -138,7 +139,7 @@ def _object(item: Element) -> tuple[str, list[float], bool]:
     corners = [_text(item, f"bndbox/{corner}") for corner in _CORNERS]
     if not all(corners) or len(item.findall("bndbox")) > 1:
         raise ValueError("it needs one <bndbox> with <xmin>, <ymin>, <xmax> and <ymax>")
-    return name, [coordinate(corner) for corner in corners], flag(_text(item, "difficult"))
+    return clean_name(name), [coordinate(corner) for corner in corners], flag(_text(item, "difficult"))
 
 
 def _image_name(annotation: Element, file: Path, folders: Sequence[Path], finder: ImageFinder) -> str:
@@ -147,5 +148,7 @@ def _image_name(annotation: Element, file: Path, folders: Sequence[Path], finder
     stated = _text(annotation, "filename") or file.stem
     if file.parent.name:
         stated = posixpath.join(file.parent.as_posix(), posixpath.basename(stated.replace("\\", "/")))
+    if stated.rpartition(".")[0] == own and any(finder.find(folder, stated) for folder in folders):
+        return stated  # it tells a.jpg from a.png
     candidates = filter(None, (own, stated, _text(annotation, "path")))
     return next((name for name in candidates if any(finder.find(folder, name) for folder in folders)), stated)

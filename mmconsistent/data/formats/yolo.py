@@ -9,6 +9,7 @@ import yaml
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.files import (
     MAX_RECORD_BYTES,
+    clean_name,
     coordinate,
     read_bytes,
     read_lines,
@@ -98,7 +99,7 @@ def _class_names(settings: dict[str, Any], path: Path) -> list[str]:
     stated = settings.get("nc", "")
     if isinstance(stated, str) and stated.isdecimal() and stated.lstrip("0") != str(len(names)):
         raise UserError(f"{path}: 'nc' is {stated}, but 'names' has {len(names)} entries.")
-    return [name.strip() for name in names]
+    return [clean_name(name) for name in names]
 
 
 def _entries(settings: dict[str, Any], key: str, path: Path) -> list[str]:
