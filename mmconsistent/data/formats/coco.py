@@ -1,6 +1,7 @@
 """COCO JSON, as the data set and as labelling tools write it."""
 
 import re
+from array import array
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,10 @@ def parse_coco(document: Any, path: Path, images: Path | None = None) -> Detecti
     classes = list(dict.fromkeys(class_of.values()))
     label_of = {category_id: classes.index(name) for category_id, name in class_of.items()}
 
-    rows, problems = [], []
+    rows, problems = array("d"), []
     for number, record in enumerate(annotations, 1):
         try:
-            rows.append(_row(record, position_of, label_of))
+            rows.extend(_row(record, position_of, label_of))
         except ValueError as error:
             problems.append(Problem("error", str(path), f"annotation {number} (id {record.get('id')}): {error}"))
     table = np.array(rows, np.float64).reshape(-1, 8)

@@ -75,6 +75,8 @@ def coordinate(value: Any) -> float:
 
 def flag(value: Any) -> bool:
     """A yes-or-no field in any usual spelling; absent means no."""
+    if not value:
+        return False
     text = str(value).strip().lower()
     if text in ("0", "0.0", "false", "no", "", "none", "unspecified"):
         return False

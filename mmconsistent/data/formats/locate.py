@@ -53,8 +53,8 @@ def locate_images(names: Sequence[str], images: Path | None, folders: Sequence[P
     if images and not any(found):
         found = _find_in_subfolders(images, names)
     claims = Counter(path for path, _ in set(zip(found, names, strict=True)))
-    expected = (_expected_path(root, name) for name in names)
-    return [path if path and claims[path] == 1 else fallback for path, fallback in zip(found, expected, strict=True)]
+    pairs = zip(found, names, strict=True)
+    return [path if path and claims[path] == 1 else _expected_path(root, name) for path, name in pairs]
 
 
 class ImageFinder:
@@ -65,6 +65,8 @@ class ImageFinder:
         self._loose_listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, folder: Path, name: str) -> str | None:
+        if name in self._listing(plain := str(folder)):  # the usual case, ahead of the slow ones
+            return posixpath.normpath(f"{plain}/{name}")
         if "\\" in name and os.path.isfile(literal := posixpath.join(folder, name)):  # noqa: PTH113 (never raises)
             return literal
         parent, base = posixpath.split(_expected_path(folder, name))
