@@ -1,0 +1,21 @@
+"""Image classification on any timm backbone. Importing this package registers its parts."""
+
+from mmconsistent.classification.batches import ImageBatches
+from mmconsistent.classification.classifier import Classifier
+from mmconsistent.classification.data import ClassificationData
+from mmconsistent.classification.evaluator import ClassificationEvaluator
+from mmconsistent.classification.feature_batches import FeatureBatches
+from mmconsistent.classification.losses import focal_loss
+from mmconsistent.classification.predictor import ClassifierPredictor
+from mmconsistent.classification.submission import write_submission
+
+__all__ = [
+    "ClassificationData",
+    "ClassificationEvaluator",
+    "Classifier",
+    "ClassifierPredictor",
+    "FeatureBatches",
+    "ImageBatches",
+    "focal_loss",
+    "write_submission",
+]

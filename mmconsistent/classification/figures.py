@@ -1,0 +1,88 @@
+"""Plots of a classifier's results. matplotlib and t-SNE are imported only when one is drawn."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+MAX_NAMED_CLASSES = 30
+MAX_POINTS = 2000  # t-SNE takes about ten seconds for these
+
+
+def tsne_maps(features: np.ndarray, runs: int = 2) -> tuple[list[np.ndarray], int, float]:
+    """Maps (N, 2) from different random starts, the number of PCA components before them, and the variance kept."""
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    count, width = features.shape
+    pca = PCA(min(50, count - 1, width), random_state=0)
+    reduced = pca.fit_transform(features)
+    settings = {"perplexity": min(30, (count - 1) / 3), "learning_rate": 200, "max_iter": 1000, "init": "random"}
+    maps = [TSNE(**settings, random_state=run).fit_transform(reduced) for run in range(runs)]
+    return maps, pca.n_components_, float(pca.explained_variance_ratio_.sum())
+
+
+def embedding_figure(
+    features: np.ndarray, labels: np.ndarray, classes: Sequence[str], caption: str
+) -> Image.Image | None:
+    """Two t-SNE runs side by side: only what both show is in the features. None if there is nothing to lay out."""
+    from matplotlib import colormaps
+
+    shown = np.sort(np.random.RandomState(0).permutation(len(features))[:MAX_POINTS])
+    features, labels = features[shown], labels[shown]
+    if len(features) < 4 or np.ptp(features, axis=0).max() < 1e-7:
+        return None
+    maps, components, variance = tsne_maps(features)
+    figure = _new_figure(11, 5.6)
+    colours = colormaps["tab10" if len(classes) <= 10 else "tab20"]
+    for run, (axes, points) in enumerate(zip(figure.subplots(1, len(maps)), maps, strict=True), start=1):
+        groups = [
+            axes.scatter(*points[labels == label].T, s=14, color=colours(label % colours.N), linewidths=0, alpha=0.8)
+            for label in np.unique(labels)
+        ]
+        axes.set(title=f"t-SNE, run {run}", xticks=[], yticks=[])
+    if 1 < len(groups) <= 20:
+        figure.legend(groups, [_label(classes[label]) for label in np.unique(labels)], loc="outside right center")
+    figure.supxlabel(f"{caption}\nPCA to {components} dimensions kept {variance:.0%} of the variance.", fontsize=10)
+    return _picture(figure)
+
+
+def confusion_figure(confusion: np.ndarray, classes: Sequence[str]) -> Image.Image:
+    """Rows are the true classes, shaded by the share of the row."""
+    side = min(4.5 + 0.35 * len(classes), 13)
+    figure = _new_figure(side + 1, side)
+    axes = figure.subplots()
+    shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the true class")
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= MAX_NAMED_CLASSES:
+        names = [_label(name) for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+        for (row, column), count in np.ndenumerate(confusion):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, count or "", ha="center", va="center", color=colour)
+    return _picture(figure)
+
+
+def _new_figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), dpi=100, layout="constrained")
+
+
+def _label(name: str) -> str:
+    """A class name as plain text: matplotlib reads $...$ as a formula."""
+    return "\n".join(textwrap.wrap(name, 24, max_lines=2, placeholder="…")).replace("$", r"\$")
+
+
+def _picture(figure: Any) -> Image.Image:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="png")
+    return Image.open(buffer).convert("RGB")

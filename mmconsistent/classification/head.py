@@ -1,0 +1,34 @@
+"""The layers from features to logits."""
+
+from torch import Tensor, nn
+
+from mmconsistent.classification.checks import check_choice, check_count, check_range
+
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+class ClassifierHead(nn.Module):
+    """Dropout → batch norm → linear, activation, dropout → linear. The defaults leave only the last layer."""
+
+    def __init__(
+        self,
+        width: int,
+        class_count: int,
+        input_dropout: float = 0.0,
+        batch_norm: bool = False,
+        hidden: int | None = None,
+        activation: str = "relu",
+        hidden_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_choice("head.activation", activation, _ACTIVATIONS)
+        check_range("head.input_dropout", input_dropout, 0, 0.99)
+        check_range("head.hidden_dropout", hidden_dropout, 0, 0.99)
+        self.body = nn.Sequential(nn.Dropout(input_dropout), nn.BatchNorm1d(width) if batch_norm else nn.Identity())
+        if hidden is not None:
+            check_count("head.hidden", hidden)
+            self.body.extend([nn.Linear(width, hidden), _ACTIVATIONS[activation](), nn.Dropout(hidden_dropout)])
+        self.output = nn.Linear(hidden or width, class_count)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.output(self.body(features))

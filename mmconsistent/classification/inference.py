@@ -1,0 +1,60 @@
+"""Running a network over a whole set of images, shared among the ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.dist import get_dist_info
+from torch import Tensor
+
+from mmconsistent.classification.views import decoded_side, resize_square
+from mmconsistent.data.samplers import share_of
+from mmconsistent.engine.distributed import current_device, gather_lists
+from mmconsistent.engine.loading import prefetch
+
+ReadImage = Callable[[int, int], np.ndarray]  # position and least long side -> uint8 RGB (H, W, 3)
+
+
+def prepare_image(image: np.ndarray, size: int) -> Tensor:
+    """uint8 RGB (H, W, 3) -> uint8 (3, size, size)."""
+    return torch.from_numpy(resize_square(image, size)).permute(2, 0, 1)
+
+
+def probabilities_and_features(model: Any, images: Tensor, flips: bool) -> tuple[Tensor, Tensor]:
+    """(B, C), averaged with the mirror images' if ``flips``; and the encoder's (B, D) for the images as they are."""
+    features = model.encoder(images)
+    probabilities = model.classify(features).softmax(dim=1)
+    if flips:
+        probabilities = (probabilities + model.predict_logits(images.flip(-1)).softmax(dim=1)) / 2
+    return probabilities, features
+
+
+@torch.no_grad()
+def map_images(
+    function: Callable[[Tensor], Sequence[Tensor]], read: ReadImage, count: int, size: int, batch_size: int = 32
+) -> list[np.ndarray]:
+    """Each output of ``function`` over ``count`` unaugmented images, as (count, ...), on every rank.
+
+    Whole batches are dealt to the ranks, so the result does not depend on their number, down to the last bit.
+    """
+    starts = range(0, count, batch_size)
+
+    def load(number: int) -> Tensor:
+        positions = range(starts[number], min(starts[number] + batch_size, count))
+        return torch.stack([prepare_image(read(position, decoded_side(size)), size) for position in positions])
+
+    own = [
+        [output.float().cpu().numpy() for output in function(images.to(current_device(), non_blocking=True))]
+        for images in prefetch(load, share_of(len(starts), *get_dist_info()))
+    ]
+    return [np.concatenate(outputs) for outputs in zip(*gather_lists(own), strict=True)]
+
+
+def encode_images(encoder: Callable[[Tensor], Tensor], read: ReadImage, count: int, size: int) -> np.ndarray:
+    """(count, D) features, from an encoder that is in eval mode."""
+    return map_images(lambda images: [encoder(images)], read, count, size)[0]
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(min=1e-12)

@@ -1,0 +1,65 @@
+"""Classifying new images with one model, or with the mean of several."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmconsistent.classification.classifier import Classifier
+from mmconsistent.classification.inference import prepare_image, probabilities_and_features
+from mmconsistent.engine.checkpoint import restore_model
+from mmconsistent.engine.distributed import current_device
+from mmconsistent.errors import UserError
+
+
+class ClassifierPredictor:
+    """Averages the probabilities of loaded checkpoints, such as the folds of one recipe.
+
+    They may differ in recipe, backbone, image size and the order of their classes.
+
+    Attributes:
+        classes, image_size: The first checkpoint's.
+        label_numbers: The number of each class in the label map that it was trained with.
+        models: In eval mode, on the GPU if there is one.
+    """
+
+    def __init__(self, checkpoints: Sequence[Mapping[str, Any]], flips: bool = False) -> None:
+        if not checkpoints:
+            raise UserError("Give at least one model.")
+        self.models = [_restore_classifier(checkpoint) for checkpoint in checkpoints]
+        self.classes, self.flips = self.models[0].classes, flips
+        for model in self.models:
+            if sorted(model.classes) != sorted(self.classes):
+                raise UserError(f"Only models of the same classes average; got {self.classes} and {model.classes}.")
+        self._sizes: list[int] = [checkpoint["meta"]["config"]["data"]["image_size"] for checkpoint in checkpoints]
+        self.image_size = self._sizes[0]
+        self.label_numbers: list[int] = checkpoints[0]["meta"]["details"].get(
+            "label_numbers", list(range(len(self.classes)))
+        )
+
+    def prepare(self, image: np.ndarray) -> Tensor:
+        """uint8 RGB (H, W, 3) -> uint8 (3, image_size, image_size), as in validation."""
+        return prepare_image(image, self.image_size)
+
+    @torch.no_grad()
+    def probabilities(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """(N, C) for uint8 RGB images of any sizes, which go through each model as one batch."""
+        total = np.zeros((len(images), len(self.classes)), np.float32)
+        if not len(images):
+            return total
+        batches = {size: torch.stack([prepare_image(image, size) for image in images]) for size in set(self._sizes)}
+        for model, size in zip(self.models, self._sizes, strict=True):
+            own, _ = probabilities_and_features(model, batches[size].to(model.logit_shift.device), self.flips)
+            total += own.cpu().numpy()[:, [model.classes.index(name) for name in self.classes]]
+        return total / len(self.models)
+
+
+def _restore_classifier(checkpoint: Mapping[str, Any]) -> Classifier:
+    model = restore_model(checkpoint)
+    if not isinstance(model, Classifier):
+        raise UserError(
+            f"A {type(model).__name__} model does not classify. Train a classifier on its backbone with --backbone."
+        )
+    return model.to(current_device())
