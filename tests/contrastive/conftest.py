@@ -1,0 +1,1 @@
+from tests.classification.conftest import leaves, no_pictures  # noqa: F401
