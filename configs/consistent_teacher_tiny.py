@@ -19,9 +19,7 @@ model = dict(
     type="ConsistentTeacher",
     detector=dict(
         type="SingleStageDetector",
-        backbone=dict(
-            type="TimmBackbone", name="mobilenetv4_conv_small.e2400_r224_in1k", frozen_stages=1, norm_eval=True
-        ),
+        backbone=dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", frozen_stages=1),
         neck=dict(type="FPN", out_channels=48, add_extra_convs="on_output", num_outs=4),
         bbox_head=dict(
             type="FAM3DHead",
@@ -43,10 +41,10 @@ custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
 
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=2e-3, weight_decay=0.05, fused=True),
-    lr_factors=dict(backbone=0.1),
+    lr_factors=dict(backbone=0.3),
     decay_norms_and_biases=False,
     max_grad_norm=10,
 )
 lr_schedule = dict(warmup_steps=50, cosine_floor=0.1)
-train_cfg = dict(max_iters=1200, val_interval=200, checkpoint_interval=200)
+train_cfg = dict(max_iters=1000, val_interval=200, checkpoint_interval=200)
 evaluator = dict(type="DetectionEvaluator")

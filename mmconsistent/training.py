@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import barrier
 
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import check_top_level
@@ -22,7 +21,6 @@ def train(config: str | Path | Config, **options: Any) -> dict[str, Any]:
     """Train a config with the options of ``load_recipe``, and return what metrics.json holds."""
     runner = StepRunner(load_recipe(config, **options))
     runner.train()
-    barrier()
     return read_metrics(runner.folder.path)
 
 

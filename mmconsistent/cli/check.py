@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,8 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({**result.to_json(), "sheet": sheet and str(sheet)}, indent=2))
     else:
-        encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the letters of a class's or file's name
-        print(result.summary().encode(encoding, "backslashreplace").decode(encoding))
+        print(result.summary())
         print(f"Contact sheet: {sheet or 'none, as no labelled image could be read'}")
     return 1 if result.errors else 0
 

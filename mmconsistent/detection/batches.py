@@ -24,7 +24,7 @@ class DetectionBatches(BatchSource):
     Args:
         labeled, unlabeled: Images in a step, over all ranks. ``unlabeled=0`` trains on the labels alone.
         micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
-        views: Settings of ``ViewRecipe`` for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
+        views: ``ViewRecipe`` settings for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
     """
 
     def __init__(

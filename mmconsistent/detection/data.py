@@ -25,6 +25,7 @@ class Source(NamedTuple):
 
     labels: str | None = None
     images: str | None = None
+    split: str | None = None  # the part to read, where ``labels`` holds several
 
 
 class Unlabeled(NamedTuple):
@@ -66,7 +67,7 @@ class DetectionData(TaskData):
         classes: Sequence[str] | None = None,
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
-        named = {"train": train, "val": val, "unlabeled": unlabeled}
+        named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
         self.sources = {
             name: call_with_settings(Source, paths, f"data.{name}") for name, paths in named.items() if paths
         }
@@ -127,7 +128,7 @@ class DetectionData(TaskData):
 
     @cached_property
     def _has_val(self) -> bool:
-        return "val" in self.sources or has_split(self._labels_path("train"), "val")
+        return "val" in self.sources or has_split(self._existing(self.sources["train"].labels or ""), "val")
 
     @cached_property
     def _train_and_held_out(self) -> tuple[DetectionSet, DetectionSet]:
@@ -156,19 +157,13 @@ class DetectionData(TaskData):
         return f" Left out: {'; '.join(counts)}." if counts else ""
 
     def _read(self, name: str) -> DetectionSet:
-        # A validation source of its own is read whole; otherwise the split is looked for in the training source.
-        split = "val" if name == "val" and name not in self.sources else None
-        name = "train" if split else name
-        images = self.sources.get(name, Source()).images
-        return read_detection(self._labels_path(name), self._existing(images) if images else None, split=split)
-
-    def _labels_path(self, name: str) -> Path:
-        return self._existing(self.sources.get(name, Source()).labels or "")
+        labels, images, split = self.sources.get(name) or self.sources["train"]._replace(split=name)
+        return read_detection(self._existing(labels or ""), self._existing(images) if images else None, split=split)
 
     def _existing(self, relative: str) -> Path:
         if (self.root / relative).exists():
             return self.root / relative
-        expected = sorted({path for source in self.sources.values() for path in source if path})
+        expected = sorted({path for source in self.sources.values() for path in source[:2] if path})
         layout = "".join(f"\n    {path}{'' if (self.root / path).exists() else '   <- missing'}" for path in expected)
         raise UserError(
             f"There is no {self.root / relative}. Put the data there, or point --data-root at it. Expected:\n"

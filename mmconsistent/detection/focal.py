@@ -14,7 +14,7 @@ def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def focal_loss_sum(logits: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
-    """The sum over classes and ``counted`` (B, N) cells. ``labels`` (B, N) is -1 for background; logits are (B, N, C)."""
+    """The sum over (B, N, C) logits, in the ``counted`` (B, N) cells. ``labels`` (B, N) is -1 for background."""
     all_as_background = (1 - ALPHA) * (logits.sigmoid().square() * softplus(logits)).sum(2)
     as_object, as_background = focal_terms(logits.gather(2, labels.clamp(min=0)[..., None])[..., 0])
     return ((all_as_background + (as_object - as_background) * (labels >= 0)) * counted).sum()

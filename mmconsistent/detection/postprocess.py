@@ -37,7 +37,7 @@ class PostProcessor:
     def __call__(
         self, logits: Tensor, boxes: Tensor, level_sizes: Sequence[int], originals: Sequence[DetDataSample] | None
     ) -> list[InstanceData]:
-        """With ``originals``, boxes are in the pixels of those images and cut to them; without, they stay as they are."""
+        """With ``originals``, boxes are scaled to those images and cut to them; without, they stay as they are."""
         num_classes = logits.shape[2]
         best_logits, best_pairs, first_pair = [], [], 0
         for level in logits.flatten(1).split([size * num_classes for size in level_sizes], 1):

@@ -90,7 +90,7 @@ class ConsistentTeacher(TrainableModel):
         self.teacher.load_state_dict(self.student.state_dict())
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
-        """Both detectors take the earlier teacher. Classes of the same name keep their outputs; the queues are empty."""
+        """Both detectors take the earlier teacher. Classes of the same name keep their outputs. Queues stay empty."""
         earlier = {key.removeprefix("teacher."): value for key, value in weights.items() if key.startswith("teacher.")}
         shared = [name for name in self.classes if name in classes]
         for key, own in self.student.state_dict().items():

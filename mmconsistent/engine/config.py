@@ -103,7 +103,8 @@ def _literal(value: Any, indent: str) -> str:
             [f"{_literal(key, '')}: {_literal(item, indent + '    ')}" for key, item in value.items()],
         )
     elif isinstance(value, list | tuple):
-        brackets, items = "[]", [_literal(item, indent + "    ") for item in value]
+        brackets = "()" if isinstance(value, tuple) and len(value) > 1 else "[]"
+        items = [_literal(item, indent + "    ") for item in value]
     else:
         return repr(value)
     line = ", ".join(items)

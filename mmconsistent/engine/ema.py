@@ -18,7 +18,7 @@ def ema_decay(step: int, decay: float) -> float:
 
 @torch.no_grad()
 def update_ema(teacher: nn.Module, student: nn.Module, decay: float) -> None:
-    """teacher ← decay · teacher + (1 − decay) · student, buffers included, in a few fused calls. Counters are copied."""
+    """teacher ← decay · teacher + (1 − decay) · student, buffers included, in fused calls. Counters are copied."""
     averaged, averaged_from, copied, copied_from = [], [], [], []
     teacher_tensors = [*teacher.parameters(), *teacher.buffers()]
     for own, other in zip(teacher_tensors, [*student.parameters(), *student.buffers()], strict=True):

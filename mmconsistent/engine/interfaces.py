@@ -37,7 +37,7 @@ class TaskData(ABC):
 
 
 class BatchSource(ABC):
-    """The config's ``batches``, built with ``data`` and ``seed``. ``load`` is a function of the seed and its arguments."""
+    """The config's ``batches``, built with ``data`` and ``seed``. ``load`` depends on those and its arguments."""
 
     global_batch: int  # images in one optimiser step, over all ranks
     micro_batches: int  # forward passes that the recipe splits a step into; more ranks than this split it further

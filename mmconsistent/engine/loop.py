@@ -71,9 +71,10 @@ class StepLoop(BaseLoop):
 
     def run(self) -> None:
         with self._stopping_on_signals():
-            for self.stage in self.stages:
-                if self.iter < self.stage.steps.stop:
-                    self._run_stage(self.stage)
+            for stage in self.stages:
+                self.stage = stage
+                if self.iter < stage.steps.stop:
+                    self._run_stage(stage)
 
     def is_due(self, interval: int) -> bool:
         return self.iter % interval == 0 or self.iter == self.stage.steps.stop

@@ -21,13 +21,8 @@ class RunFolder:
         self.best = self.path / "best.pth"
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
-    def claim(self, resume: bool) -> None:
-        """Take the folder for this process, unless that would overwrite a run."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Choose another --work-dir.") from None
+    def check_free(self, resume: bool) -> None:
+        """Refuse a folder in which training would overwrite something."""
         finished = (self.path / METRICS_FILE).exists()
         if resume and finished and not self.checkpoints():
             problem = "holds a finished run with no step_*.pth to resume from. Choose"
@@ -37,8 +32,19 @@ class RunFolder:
             problem = "holds a config.py that the run's own would overwrite. Rename it, or choose"
         else:
             return
-        self.release()
         raise UserError(f"{self.path} {problem} another --work-dir.")
+
+    def claim(self, resume: bool) -> None:
+        """Take the folder for this process, until ``release`` or the process's end."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+            self.check_free(resume)
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Choose another --work-dir.") from None
+        except UserError:
+            self.release()
+            raise
 
     def release(self) -> None:
         self._lock.release()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import broadcast, get_dist_info, is_main_process, master_only
+from mmengine.dist import barrier, broadcast, get_dist_info, is_main_process, master_only
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import Runner
 
@@ -38,7 +38,7 @@ class StepRunner(Runner):
     model: TrainableModel
     train_loop: StepLoop
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, log_level: str = "INFO") -> None:
         check_top_level(config)
         join_job(config.get("launcher", "none"))
         seed = config.get("seed", 0)
@@ -52,7 +52,7 @@ class StepRunner(Runner):
         self.folder = RunFolder(config.work_dir)
         self.evaluation = Evaluation({})
         self.best: dict[str, float] | None = None  # the step and main score of best.pth
-        self._split_hash = self.data.split_hash()
+        self._split_hash, self._log_level = self.data.split_hash(), log_level
         self._earlier_seconds, self._started = 0.0, time.monotonic()
 
         self._claim_folder(bool(config.get("resume")))
@@ -67,7 +67,7 @@ class StepRunner(Runner):
                 default_scope=None,
                 randomness={"seed": seed},
                 experiment_name=uuid.uuid4().hex[:8],  # MMEngine shares loggers of the same name
-                log_level="WARNING",
+                log_level="WARNING" if log_level == "INFO" else log_level,
             )
             self.cfg = config
             self._train_loop = StepLoop(self, stages, loop_settings)
@@ -87,11 +87,11 @@ class StepRunner(Runner):
             self.call_hook("before_train")
             try:
                 if self.iter == self.max_iters:  # resumed after the last step: only the results may be missing
-                    self.train_loop.stage = self.train_loop.stages[-1]
                     self.evaluation = self._evaluate()
                 self.train_loop.run()
                 self.call_hook("after_train")
                 self._write_results()
+                barrier()
             finally:
                 self.call_hook("after_run")
         finally:
@@ -178,7 +178,7 @@ class StepRunner(Runner):
     def _start_recording(self) -> None:
         # Until here the level hid MMEngine's listing of every hook and parameter.
         for handler in self.logger.handlers:
-            handler.setLevel("INFO")
+            handler.setLevel(self._log_level)
         self.folder.rewind_history(self.iter)
         self.folder.write_text("config.py", config_text(self.settings))
         self.logger.info(f"{self.data.describe()} Split {self._split_hash}, seed {self.seed}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 HISTORY_FILE = "history.jsonl"
 METRICS_FILE = "metrics.json"
+BASELINE_FOLDER = "labeled_only"  # the run that `fit` and the demo compare with
 
 
 def read_history(run: Path) -> list[dict[str, Any]]:

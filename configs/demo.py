@@ -1,0 +1,33 @@
+# What `mmconsistent demo` trains: a very small network, from a random start, on the scenes that it draws.
+_base_ = "consistent_teacher_tiny.py"
+
+data = dict(root="work_dirs/demo/demo_scenes", percent=1, image_size=96)
+batches = dict(
+    labeled=4,
+    unlabeled=4,
+    views=dict(
+        long_side=96,
+        short_side=(96, 96),
+        flip=0.0,  # a mirrored digit is no digit
+        zoom=(0.75, 1.3),
+        min_visible=0.6,
+    ),
+    labeled_view=dict(colour=("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness")),
+    strong_view=dict(colour=("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness")),
+)
+model = dict(
+    detector=dict(
+        backbone=dict(
+            name="resnet10t",
+            weights=None,
+            strides=(8, 16),
+            frozen_stages=-1,
+            timm_args=dict(channels=(16, 32, 48, 48), stem_width=8),
+        ),
+        neck=dict(out_channels=32, num_outs=2, add_extra_convs=False),
+        bbox_head=dict(in_channels=32, feat_channels=32, strides=(8, 16), anchor_scale=3.0),
+    ),
+    unlabeled=dict(start_step=500, teacher_start_step=450),
+)
+optim_wrapper = dict(optimizer=dict(lr=4e-3), lr_factors=dict(backbone=1.0))
+train_cfg = dict(max_iters=1600, log_interval=100)

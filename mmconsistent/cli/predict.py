@@ -1,0 +1,34 @@
+"""Predict on an image, a folder or a video, and rank the images most worth labelling next."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
+    parser.add_argument("input", metavar="INPUT", help="an image, a folder of images, or a video")
+    parser.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new file or folder")
+    parser.add_argument(
+        "--format", choices=("coco", "yolo", "voc", "csv", "kaggle"), help="default: csv for a .csv file, else coco"
+    )
+    parser.add_argument("--draw", action="store_true", help="also write pictures with the predictions drawn in")
+    parser.add_argument("--threshold", type=float, help="detectors: one score threshold, not the run's per-class ones")
+    parser.add_argument("--ensemble", nargs="+", default=[], metavar="MODEL", help="classifiers: average these in")
+    parser.add_argument("--flips", action="store_true", help="classifiers: also average over the mirrored image")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="videos: take every N-th frame")
+    parser.add_argument("--batch-size", type=int, default=8, metavar="N")
+
+
+def run(args: argparse.Namespace) -> int:
+    from mmconsistent.workflows.predicting import OutputPaths, load, predict
+
+    model = load(args.model, *args.ensemble, threshold=args.threshold, flips=args.flips)
+    options = {name: getattr(args, name) for name in ("format", "draw", "every", "batch_size")}
+    predictions = predict(model, args.input, args.out, **options)
+    boxes = [len(prediction.boxes) for prediction in predictions if prediction.boxes is not None]
+    outputs = OutputPaths(args.out)
+    print(f"{len(predictions):,} images" + (f", {sum(boxes):,} boxes" if boxes else "") + f": {args.out}")
+    print(f"Most worth labelling next: {outputs.extra('label_next.csv')}")
+    if args.draw:
+        print(f"Pictures: {outputs.extra('drawn')}")
+    return 0

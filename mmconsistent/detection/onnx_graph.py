@@ -1,0 +1,99 @@
+"""The detector from pixels to final boxes, in operations that ONNX has."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from mmdet.models import SingleStageDetector
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torchvision.ops import nms
+
+from mmconsistent.detection.boxes import clip_boxes
+from mmconsistent.detection.dense_head import DenseHead
+from mmconsistent.detection.detector import SIZE_DIVISOR
+from mmconsistent.errors import UserError
+
+
+class DetectorGraph(nn.Module):
+    """Gives each image's best boxes, with a score of 0 in unused rows, and then every anchor's box and logits."""
+
+    OUTPUT_AXES: ClassVar = {
+        "boxes": {0: "batch"},
+        "scores": {0: "batch"},
+        "labels": {0: "batch"},
+        "anchor_boxes": {0: "batch", 1: "anchors"},
+        "anchor_logits": {0: "batch", 1: "anchors"},
+    }
+
+    def __init__(self, detector: SingleStageDetector) -> None:
+        super().__init__()
+        if not isinstance(detector.bbox_head, DenseHead):
+            raise UserError(
+                "ONNX export covers mmconsistent's own heads. For others, use --format detector and MMDeploy."
+            )
+        self.detector, self.settings = detector, detector.bbox_head.post_processor
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs, settings = self._dense_outputs(images), self.settings
+        per_level = outputs.logits.split(outputs.level_sizes, 1)
+        scores = torch.cat([self._only_best(logits) for logits in per_level], 1).transpose(1, 2)  # (B, C, N)
+        chosen = _NMS.apply(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold, settings.score_thr)
+        image, label, anchor = chosen[:, 0], chosen[:, 1], chosen[:, 2]
+        survivors = torch.zeros_like(scores).index_put((image, label, anchor), scores[image, label, anchor])
+        best_scores, pairs = pad(survivors.flatten(1), (0, settings.max_per_img)).topk(settings.max_per_img)
+        pairs = pairs * (best_scores > 0)
+        anchors, labels = pairs % scores.shape[2], pairs // scores.shape[2]
+        x1, y1, x2, y2 = outputs.boxes.gather(1, anchors[..., None].expand(-1, -1, 4)).clamp(min=0).unbind(2)
+        height, width = images.shape[2:]
+        boxes = torch.stack([x1.clamp(max=width), y1.clamp(max=height), x2.clamp(max=width), y2.clamp(max=height)], 2)
+        return boxes * (best_scores > 0)[..., None], best_scores, labels, outputs.boxes, outputs.logits
+
+    def comparable(
+        self, images: Tensor, actual: Sequence[np.ndarray], expected: Sequence[Tensor]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The anchors' outputs against PyTorch's, and the final boxes against ``predict``'s own post-processing.
+
+        The second starts from ONNX Runtime's anchors, since rounding may tip NMS one way or the other.
+        """
+        boxes, scores, labels, anchor_boxes, anchor_logits = actual
+        pairs = [(anchor_boxes, expected[3].numpy()), (anchor_logits, expected[4].numpy())]
+        level_sizes = self._dense_outputs(images[:1]).level_sizes
+        for image, found in enumerate(
+            self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes, None)
+        ):
+            used = scores[image] > 0
+            wanted_boxes = clip_boxes(found.bboxes, (images.shape[2], images.shape[3])).numpy()
+            for own, wanted in ((boxes, wanted_boxes), (scores, found.scores.numpy()), (labels, found.labels.numpy())):
+                pairs.append((np.sort(own[image][used], 0), np.sort(wanted, 0)))  # near-ties may swap places
+        return pairs
+
+    def _dense_outputs(self, images: Tensor) -> Any:
+        normalised = (images - self.detector.data_preprocessor.mean) / self.detector.data_preprocessor.std
+        bottom, right = ((SIZE_DIVISOR - side % SIZE_DIVISOR) % SIZE_DIVISOR for side in images.shape[2:])
+        return self.detector.bbox_head(self.detector.extract_feat(pad(normalised, (0, right, 0, bottom))))
+
+    def _only_best(self, logits: Tensor) -> Tensor:
+        """One level's (B, n, C) scores, with 0 for all but the ``nms_pre`` best."""
+        padded = pad(logits.flatten(1), (0, self.settings.nms_pre), value=-1e4)
+        lowest_kept = padded.topk(self.settings.nms_pre).values[:, -1]
+        return logits.sigmoid() * (logits >= lowest_kept[:, None, None])
+
+
+class _NMS(torch.autograd.Function):
+    """ONNX's NonMaxSuppression: boxes (B, N, 4) and scores (B, C, N) give rows of (image, class, anchor)."""
+
+    @staticmethod
+    def forward(ctx: Any, boxes: Tensor, scores: Tensor, limit: int, iou: float, score: float) -> Tensor:
+        rows = [torch.zeros(0, 3, dtype=torch.long)]
+        for image, label in (scores > score).any(2).nonzero().tolist():
+            passing = (scores[image, label] > score).nonzero()[:, 0]
+            kept = passing[nms(boxes[image, passing], scores[image, label, passing], iou)[:limit]]
+            rows.append(torch.stack([torch.full_like(kept, image), torch.full_like(kept, label), kept], 1))
+        return torch.cat(rows)
+
+    @staticmethod
+    def symbolic(graph: Any, boxes: Any, scores: Any, limit: int, iou: float, score: float) -> Any:
+        constants = (graph.op("Constant", value_t=torch.tensor([value])) for value in (limit, float(iou), float(score)))
+        return graph.op("NonMaxSuppression", boxes, scores, *constants)

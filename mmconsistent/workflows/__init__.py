@@ -1,0 +1,1 @@
+"""Whole jobs that use several packages: the demo, fit, predict and export."""

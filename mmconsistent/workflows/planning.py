@@ -1,0 +1,87 @@
+"""Turning a user's data into an ordinary config: the recipe for the size, adjusted to the data and the hardware."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from mmengine.config import Config
+
+from mmconsistent.data.formats import has_split
+from mmconsistent.engine.config import read_config
+from mmconsistent.engine.registry import DATA, build
+from mmconsistent.recipes import scale_schedule
+
+SMALL_GPU_BYTES = 14 * 2**30
+
+
+class Plan(NamedTuple):
+    recipe: str
+    epochs: int  # passes over the labelled images
+    least_steps: int
+    most_steps: int
+
+
+PLANS = {
+    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 600, 1000),
+    ("detection", "base"): Plan("consistent_teacher_base", 300, 4000, 40_000),
+    ("classification", "tiny"): Plan("cassava_ce_tiny", 10, 100, 1000),
+    ("classification", "base"): Plan("cassava_ce", 20, 300, 20_000),
+}
+
+
+def default_size() -> str:
+    return "base" if torch.cuda.is_available() else "tiny"
+
+
+def plan_detection(size: str, labeled: Path, images: Path | None, val: Path | None, unlabeled: Path | None) -> Config:
+    plan = PLANS["detection", size]
+    recipe = read_config(plan.recipe)
+    recipe.data.update(root=str(_folder_of(labeled)), percent=100, train=_source(labeled, images))
+    if val is not None:
+        recipe.data.val = _source(val, None) | ({"split": "val"} if has_split(val, "val") else {})
+    if unlabeled is not None:
+        recipe.data.unlabeled = {"images": str(unlabeled)}
+    data = build(DATA, recipe.data)
+    if not len(data.unlabeled.paths):
+        recipe.batches.unlabeled, recipe.model.unlabeled.weight = 0, 0.0
+    if torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < SMALL_GPU_BYTES:
+        recipe.batches.micro_batches *= 2
+    scale_schedule(recipe, _steps(plan, len(data.labeled), recipe.batches.labeled))
+    return recipe
+
+
+def plan_classification(size: str, data: Path, images: Path | None, val: Path | None) -> Config:
+    plan = PLANS["classification", size]
+    recipe = read_config(plan.recipe)
+    paths = {"train": data, "train_images": images, "val": val}
+    recipe.data.update(
+        {key: str(path) for key, path in paths.items() if path}, root=str(_folder_of(data)), hard_images=0
+    )
+    count, batches = len(build(DATA, recipe.data).train_set), recipe.batches
+
+    # A small set takes smaller batches, at a rate that falls with the square root.
+    batch_size = int(np.clip(2 ** round(math.log2(count / 8)), 16, batches.batch_size))
+    share = batch_size / batches.batch_size
+    batches.update(batch_size=batch_size, micro_batches=max(1, round(batches.micro_batches * share)))
+    recipe.optim_wrapper.optimizer.lr *= math.sqrt(share)
+
+    image_stages = [stage for stage in recipe.stages.values() if "batches" not in stage]
+    epochs = _steps(plan, count, batch_size) / max(1, count // batch_size)
+    factor = epochs / sum(stage.epochs for stage in image_stages)
+    for stage in image_stages:
+        stage.epochs = round(stage.epochs * factor, 2)
+    return recipe
+
+
+def _steps(plan: Plan, images: int, batch_size: int) -> int:
+    return int(np.clip(round(plan.epochs * images / batch_size, -2), plan.least_steps, plan.most_steps))
+
+
+def _source(labels: Path, images: Path | None) -> dict[str, Any]:
+    return {"labels": str(labels)} | ({"images": str(images)} if images else {})
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
