@@ -88,7 +88,7 @@ class TimmBackbone(nn.Module):
         elif self.weights is not None:
             load_backbone_file(self.model, Path(self.weights))
         if self.new_positions:
-            nn.init.trunc_normal_(self.model.pos_embed, std=0.02, a=-0.04, b=0.04)
+            nn.init.trunc_normal_(self.model.pos_embed, std=0.02)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if self._indices is None:
