@@ -3,5 +3,5 @@ _base_ = "boxes_supcon.py"
 
 data = dict(image_size=64)
 batches = dict(batch_size=32, micro_batches=1)
-model = dict(backbone=dict(name="mobilenetv4_conv_small.e2400_r224_in1k"))
-stages = dict(contrast=dict(epochs=40))
+model = dict(backbone=dict(name="mobilenetv3_large_100.ra_in1k"))
+stages = dict(contrast=dict(epochs=25))

@@ -1,10 +1,10 @@
 # folder_uniclr for a CPU, on the tiny detector's backbone: a short, gentle adaptation of the ImageNet weights.
 _base_ = "folder_uniclr.py"
 
-data = dict(image_size=128)
+data = dict(image_size=96)
 batches = dict(batch_size=32, micro_batches=1, augment=dict(crop_area=[0.2, 1.0]))
 model = dict(
-    backbone=dict(name="mobilenetv4_conv_small.e2400_r224_in1k"),
+    backbone=dict(name="mobilenetv3_large_100.ra_in1k"),
     projector=dict(hidden=512, width=128),
     temperature=0.2,
 )
@@ -12,4 +12,4 @@ optim_wrapper = dict(
     optimizer=dict(_delete_=True, type="AdamW", lr=1e-3, weight_decay=1e-4),
     lr_factors={"backbone": 0.1},
 )
-stages = dict(uniclr=dict(epochs=4))
+stages = dict(uniclr=dict(epochs=3))
