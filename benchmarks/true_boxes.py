@@ -17,6 +17,7 @@ from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import ConsistentTeacher, DetectionBatches
 from mmconsistent.detection.data import read_photo
 from mmconsistent.detection.detector import Batch
+from mmconsistent.detection.pseudo_labels import PseudoLabels
 from mmconsistent.detection.views import Photo
 from mmconsistent.engine.interfaces import MicroBatch
 from mmconsistent.engine.registry import BATCHES, MODELS
@@ -45,9 +46,9 @@ class TrueBoxBatches(DetectionBatches):
 
 @MODELS.register_module()
 class TrueBoxTeacher(ConsistentTeacher):
-    def pseudo_boxes(self, weak: Sequence[Batch]) -> list[InstanceData]:
+    def pseudo_labels(self, weak: Sequence[Batch]) -> list[PseudoLabels]:
         truths = [sample.gt_instances for _, samples in weak for sample in samples]
-        return [InstanceData(**truth.to_dict(), scores=truth.bboxes.new_ones(len(truth))) for truth in truths]
+        return [PseudoLabels(InstanceData(**t.to_dict(), scores=t.bboxes.new_ones(len(t)))) for t in truths]
 
 
 if __name__ == "__main__":

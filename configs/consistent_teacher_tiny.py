@@ -35,7 +35,8 @@ model = dict(
         test_cfg=dict(nms_pre=300, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.6), max_per_img=100),
     ),
     pseudo_filter=dict(type="GMMThreshold"),
-    unlabeled=dict(weight=1.0, start_step=400, teacher_start_step=380),
+    unlabeled=dict(weight=1.0, start_step=400, teacher_start_step=400),
+    ignore_above=0.5,
 )
 custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
 

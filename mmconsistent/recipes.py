@@ -43,7 +43,9 @@ def load_recipe(
         recipe.optim_wrapper.type = "AmpOptimWrapper"
     options = {"work_dir": work_dir, "data.root": data_root, "load_from": init}
     recipe.merge_from_dict({key: str(value) for key, value in options.items() if value is not None})
-    recipe.merge_from_dict({"resume": resume, "launcher": launcher} | ({} if seed is None else {"seed": seed}))
+    recipe.merge_from_dict(
+        {"resume": resume and "latest", "launcher": launcher} | ({} if seed is None else {"seed": seed})
+    )
     apply_cfg_options(recipe, cfg_options or {})
     if "work_dir" not in recipe:
         recipe.work_dir = str(Path("work_dirs", Path(recipe.filename or "run").stem))

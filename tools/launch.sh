@@ -23,6 +23,6 @@ launch() {
     if [ "${NNODES:-1}" -gt 1 ]; then
         meeting=(--node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}" --master-port "${PORT:-29500}")
     fi
-    exec "$PYTHON" -m torch.distributed.run --nnodes "${NNODES:-1}" --nproc-per-node "$ranks" "${meeting[@]}" \
+    exec "$PYTHON" -m mmconsistent.cli.launch --nnodes "${NNODES:-1}" --nproc-per-node "$ranks" "${meeting[@]}" \
         -m mmconsistent "$@"
 }

@@ -7,7 +7,9 @@ what it needs inside ``run``, so that ``--help`` answers at once.
 import argparse
 import importlib
 import io
+import os
 import sys
+import time
 from collections.abc import Sequence
 
 from mmconsistent import __version__
@@ -36,15 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _refuse(str(error))
     except ImportError as error:
         if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
             raise
-        print(
-            f"error: OpenCV needs a system library ({error}). On Debian or Ubuntu: apt-get install libgl1 libglib2.0-0",
-            file=sys.stderr,
-        )
-        return 2
+        return _refuse(f"OpenCV needs a system library ({error}). On Debian or Ubuntu: apt install libgl1 libglib2.0-0")
     except KeyboardInterrupt:
         return 130
+
+
+def _refuse(message: str) -> int:
+    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        time.sleep(10)  # if the first rank has the same message, the launcher ends this one before it repeats it
+    print(f"error: {message}", file=sys.stderr)
+    return 2

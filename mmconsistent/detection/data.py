@@ -37,7 +37,8 @@ class Unlabeled(NamedTuple):
 
 @DATA.register_module()
 class DetectionData(TaskData):
-    """
+    """Draws the labelled fold, and keeps the validation images out of both training pools.
+
     Args:
         image_size, short_side: At test time an image is resized to fit these two. No ``short_side`` means a square.
         train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, a fifth

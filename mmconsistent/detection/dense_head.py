@@ -13,6 +13,7 @@ from mmdet.structures.bbox import bbox_overlaps
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmconsistent.detection.asa import inside_any_box
 from mmconsistent.detection.focal import focal_loss_sum
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.detection.postprocess import PostProcessor
@@ -81,12 +82,21 @@ class DenseHead(nn.Module, ABC):
         return self.cls_out(layers[len(self.cls_tower) - 1]).float(), deltas, layers
 
     def loss_sums(self, outputs: DenseOutputs, samples: Sequence[DetDataSample]) -> LossSums:
-        """The focal and GIoU losses, before they are divided by a sum over the global batch."""
+        """The focal and GIoU losses, before they are divided by a sum over the global batch.
+
+        Cells inside a sample's ``ignored_instances`` are not trained as background.
+        """
         truth = [sample.gt_instances for sample in samples]
         # An image's own cells, without those that only pad it to the batch's size.
         pad_shapes = outputs.priors.new_tensor([sample.pad_shape for sample in samples])  # (B, 2) height, width
         valid = (outputs.priors[:, 0] < pad_shapes[:, 1:]) & (outputs.priors[:, 1] < pad_shapes[:, :1])
         targets = self.targets(outputs, truth, valid)
+
+        counted = targets.counted.clone()
+        for image, sample in enumerate(samples):
+            if "ignored_instances" in sample:
+                ignored = inside_any_box(outputs.priors, sample.ignored_instances.bboxes)
+                counted[image] &= ~ignored | (targets.gt_index[image] >= 0)
 
         images, anchors = (targets.gt_index >= 0).nonzero().T
         counts = images.new_tensor([len(instances) for instances in truth])
@@ -97,7 +107,7 @@ class DenseHead(nn.Module, ABC):
         boxes = outputs.boxes[images, anchors]
         giou = bbox_overlaps(boxes / strides, gt_boxes / strides, "giou", is_aligned=True) if len(rows) else boxes[:, 0]
         terms = {
-            "loss_cls": focal_loss_sum(outputs.logits, labels, targets.counted),
+            "loss_cls": focal_loss_sum(outputs.logits, labels, counted),
             "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights[images, anchors] * (1 - giou)).sum(),
         }
         return LossSums(terms, targets.normaliser)

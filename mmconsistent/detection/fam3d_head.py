@@ -12,13 +12,23 @@ from mmconsistent.detection.alignment import align_boxes, cell_grid, resize_like
 from mmconsistent.detection.asa import ASAAssigner
 from mmconsistent.detection.boxes import decode_deltas
 from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels, normal_conv
-from mmconsistent.engine.registry import MODELS, build
+from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
+
+
+def _build_assigner(
+    assigner: Mapping[str, Any], allowed_border: int = -1, pos_weight: float = -1, debug: bool = False
+) -> ASAAssigner:
+    """MMDetection's configs all carry the last three, at the values that switch them off."""
+    if assigner.get("type") != "ASAAssigner" or (allowed_border, pos_weight) != (-1, -1):
+        raise UserError("FAM3DHead needs train_cfg=dict(assigner=dict(type='ASAAssigner')).")
+    return build(TASK_UTILS, assigner)
 
 
 @MODELS.register_module()
 class FAM3DHead(DenseHead):
-    """
+    """ATSS-style towers whose boxes are aligned across levels and positions before they are assigned and trained.
+
     Args:
         anchor_scale: An anchor's side, in strides.
         alignment: "3d" across levels and positions, "2d" across positions only, or "none".
@@ -45,9 +55,7 @@ class FAM3DHead(DenseHead):
         if alignment not in ("3d", "2d", "none"):
             raise UserError(f"FAM3DHead's alignment is '3d', '2d' or 'none', not {alignment!r}.")
         self.anchor_scale, self.alignment, self.padding = anchor_scale, alignment, padding
-        self.assigner = build(TASK_UTILS, train_cfg["assigner"]) if train_cfg else ASAAssigner()
-        if not isinstance(self.assigner, ASAAssigner):
-            raise UserError("FAM3DHead needs train_cfg=dict(assigner=dict(type='ASAAssigner')).")
+        self.assigner = call_with_settings(_build_assigner, train_cfg, "train_cfg") if train_cfg else ASAAssigner()
         if alignment != "none":
             reduced = feat_channels // 4
             context = 3 * reduced if alignment == "3d" else reduced

@@ -54,7 +54,7 @@ def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Ima
         except UnreadableImage:
             continue
         view = plain_view(photo, data.image_size, data.short_side)
-        found = model.pseudo_boxes([prepare_views(model.teacher, [view])])[0].cpu().numpy()
+        found = model.pseudo_labels([prepare_views(model.teacher, [view])])[0].boxes.cpu().numpy()
         boxes = found.bboxes / np.tile(view.matrix.diagonal()[:2], 2)
         pictures.append(_drawn(plain_view(photo, SIDE), boxes, found.scores, found.labels, model.classes))
         captions.append(Path(path).name)

@@ -8,36 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
-from mmdet.structures import DetDataSample
 from mmengine.logging import MessageHub
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.dense_head import DenseHead
 from mmconsistent.detection.detector import Batch, complete_config, loss_sums, prepare_views
 from mmconsistent.detection.health import training_warnings
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
+from mmconsistent.detection.pseudo_labels import (
+    PseudoLabels,
+    doubtful_boxes,
+    sparse_batch_factor,
+    transfer_pseudo_boxes,
+)
 from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
-
-SPARSE_BATCH_FACTOR = 0.01
-
-
-def transfer_pseudo_boxes(found: InstanceData, weak: DetDataSample, strong: DetDataSample) -> InstanceData:
-    """Move boxes from the weak view to the strong one in a single mapping, and drop those that leave it."""
-    matrix = torch.tensor(strong.homography_matrix @ np.linalg.inv(weak.homography_matrix.astype(np.float64)))
-    boxes, kept = transfer_boxes(found.bboxes, matrix, strong.img_shape, strong.get("min_visible", 0.0))
-    return InstanceData(bboxes=boxes[kept], labels=found.labels[kept])
-
-
-def sparse_batch_factor(samples: Sequence[DetDataSample]) -> float:
-    """β: a micro-batch in which fewer than half the images have a pseudo box hardly counts."""
-    with_boxes = sum(len(sample.gt_instances) > 0 for sample in samples)
-    return SPARSE_BATCH_FACTOR if 2 * with_boxes < len(samples) else 1.0
 
 
 @MODELS.register_module()
@@ -51,6 +40,8 @@ class ConsistentTeacher(TrainableModel):
         classes: The class names.
         pseudo_filter: ``GMMThreshold`` by default, or ``FixedThreshold``.
         unlabeled: Settings of ``UnlabeledSchedule``.
+        ignore_above: A rejected detection that scores above this share of its class's threshold is left out of the
+            class loss. None trains it as background, as published.
         predict_with: "teacher" or "student".
     """
 
@@ -62,13 +53,14 @@ class ConsistentTeacher(TrainableModel):
         classes: Sequence[str],
         pseudo_filter: Mapping[str, Any] | None = None,
         unlabeled: Mapping[str, Any] | None = None,
+        ignore_above: float | None = None,
         predict_with: str = "teacher",
         data_preprocessor: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor)
         if predict_with not in ("teacher", "student"):
             raise UserError(f"model.predict_with is 'teacher' or 'student', not '{predict_with}'.")
-        self.classes, self.predict_with = tuple(classes), predict_with
+        self.classes, self.ignore_above, self.predict_with = tuple(classes), ignore_above, predict_with
         self.detector_config = complete_config(detector, len(classes))
         self.student: SingleStageDetector = build(MODELS, copy.deepcopy(self.detector_config))
         self.teacher: SingleStageDetector = copy.deepcopy(self.student).requires_grad_(False).eval()
@@ -157,20 +149,28 @@ class ConsistentTeacher(TrainableModel):
         return {f"sup_{name}": sup[name] for name in sup} | {f"unsup_{name}": unsup[name] for name in sup}
 
     @torch.no_grad()
-    def pseudo_boxes(self, weak: Sequence[Batch]) -> list[InstanceData]:
-        """The teacher's detections that pass the filter, for each weak view, in that view's pixels."""
+    def pseudo_labels(self, weak: Sequence[Batch]) -> list[PseudoLabels]:
+        """What the teacher finds in each weak view, in that view's pixels."""
         head, extract = self.teacher.bbox_head, self.teacher.extract_feat
-        return self.pseudo_filter(
-            [found for images, samples in weak for found in head.predict(extract(images), samples)]
-        )
+        detections = [found for images, samples in weak for found in head.predict(extract(images), samples)]
+        accepted = self.pseudo_filter(detections)
+        if self.ignore_above is None:
+            return [PseudoLabels(boxes) for boxes in accepted]
+        floors = self.ignore_above * self.pseudo_filter.thresholds
+        return [
+            PseudoLabels(boxes, doubtful_boxes(found, boxes, floors))
+            for found, boxes in zip(detections, accepted, strict=True)
+        ]
 
     def _label(self, weak: Sequence[Batch], strong: Sequence[Batch]) -> list[InstanceData]:
         """Make the pseudo boxes, and set them as the targets of the strong views, if those are loaded."""
-        pseudo_boxes = self.pseudo_boxes(weak) if weak else []
+        labels = self.pseudo_labels(weak) if weak else []
         weak_samples, strong_samples = ([s for _, samples in views for s in samples] for views in (weak, strong))
-        for found, weak_sample, strong_sample in zip(pseudo_boxes, weak_samples, strong_samples, strict=False):
-            strong_sample.gt_instances = transfer_pseudo_boxes(found, weak_sample, strong_sample)
-        return pseudo_boxes
+        for (boxes, doubtful), source, target in zip(labels, weak_samples, strong_samples, strict=False):
+            target.gt_instances = transfer_pseudo_boxes(boxes, source, target)
+            if doubtful is not None:
+                target.ignored_instances = transfer_pseudo_boxes(doubtful, source, target)
+        return [boxes for boxes, _ in labels]
 
     def _pseudo_box_statistics(self, pseudo_boxes: Sequence[InstanceData]) -> LogValues:
         if not pseudo_boxes:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class UnlabeledSchedule:
-    """
+    """The config's ``model.unlabeled``. The batches follow it too, and load no view before it is used.
+
     Attributes:
         weight: The weight of the unlabelled loss, from ``start_step`` on. Before that it is 0.
         teacher_start_step: From here the teacher labels images, which fills the score queues before they matter.

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from mmengine.registry import TASK_UTILS
 from torch import Tensor, nn
 
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.interfaces import TrainableModel
-from mmconsistent.engine.registry import MODELS, build, find_registered
+from mmconsistent.engine.registry import MODELS, build, find_registered, is_registered
 from mmconsistent.errors import UserError
 
 FORMAT_VERSION = 1
@@ -83,7 +84,7 @@ def restore_model(checkpoint: Mapping[str, Any], settings: Mapping[str, Any] | N
     importlib.import_module(f"mmconsistent.{meta['task']}")
     settings = settings or meta["config"]["model"]
     for part in nested_dicts(settings):
-        if "type" in part:
+        if "type" in part and part["type"] != "nms" and not is_registered(TASK_UTILS, part["type"]):
             find_registered(MODELS, part["type"])
         for key in _ACTIVE_KEYS & part.keys():
             del part[key]

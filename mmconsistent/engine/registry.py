@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from mmengine.registry import MODELS, Registry
+from torch import Tensor
 
 from mmconsistent.errors import UserError, suggest
 
@@ -17,6 +20,7 @@ __all__ = [
     "call_with_settings",
     "check_settings",
     "find_registered",
+    "is_registered",
 ]
 
 DATA = Registry("data", scope="mmconsistent")
@@ -24,17 +28,23 @@ BATCHES = Registry("batches", scope="mmconsistent")
 EVALUATORS = Registry("evaluator", scope="mmconsistent")
 
 Built = TypeVar("Built")
+_SIMPLE_KINDS = {bool: (bool, "True or False"), int: (Integral, "a whole number"), float: (Real, "a number")}
+
+
+def is_registered(registry: Registry, name: object) -> bool:
+    return isinstance(name, str) and name in _known(registry)
 
 
 def find_registered(registry: Registry, name: object) -> Any:
     """The class registered as ``name``, here or in MMDetection. Unlike ``Registry.get``, this imports nothing."""
-    known = dict(registry.module_dict)
-    if mmdet_registry := registry.children.get("mmdet"):
-        known.update(mmdet_registry.module_dict)
-        known.update({f"mmdet.{key}": value for key, value in mmdet_registry.module_dict.items()})
-    if not isinstance(name, str) or name not in known:
-        raise UserError(f"'{name}' is not a registered {registry.name} type. {suggest(str(name), known)}")
-    return known[name]
+    if not is_registered(registry, name):
+        raise UserError(f"'{name}' is not a registered {registry.name} type. {suggest(str(name), _known(registry))}")
+    return _known(registry)[str(name)]
+
+
+def _known(registry: Registry) -> dict[str, Any]:
+    in_mmdet = registry.children["mmdet"].module_dict if "mmdet" in registry.children else {}
+    return {**in_mmdet, **{f"mmdet.{name}": value for name, value in in_mmdet.items()}, **registry.module_dict}
 
 
 def check_settings(
@@ -54,7 +64,20 @@ def check_settings(
 def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any], owner: str, **given: Any) -> Built:
     """``target(**settings, **given)``, once the settings are checked."""
     check_settings(target, settings, owner, given)
+    for name, parameter in inspect.signature(target).parameters.items():
+        if name in settings:
+            _check_kind(f"{owner}'s {name}", settings[name], parameter.annotation)
     return target(**{**settings, **given})
+
+
+def _check_kind(name: str, value: Any, annotation: Any) -> None:
+    """Check a setting that is annotated as a number or a switch, where a typing slip would fail late or not at all."""
+    kinds = set(get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation])
+    if value is None and NoneType in kinds:
+        return
+    for kind, (accepted, words) in _SIMPLE_KINDS.items():
+        if kind in kinds and kinds <= {kind, NoneType, Tensor} and not isinstance(value, accepted):
+            raise UserError(f"{name} takes {words}, not {value!r}.")
 
 
 def build(registry: Registry, config: Mapping[str, Any], **given: Any) -> Any:

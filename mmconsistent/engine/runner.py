@@ -141,11 +141,14 @@ class StepRunner(Runner):
         }
 
     def load_or_resume(self) -> None:
-        checkpoint = self.folder.latest_checkpoint(self.logger.warning) if self._resume else None
-        earlier = load_checkpoint(self._load_from) if checkpoint is None and self._load_from else None
-        if checkpoint is not None:
+        """Our --resume sets ``resume="latest"``. As in MMEngine, ``resume=True`` with ``load_from`` names the file."""
+        if self.cfg.get("resume") is True and self._load_from:
+            self._continue_from(load_checkpoint(self._load_from))
+            return
+        if self._resume and (checkpoint := self.folder.latest_checkpoint(self.logger.warning)):
             self._continue_from(checkpoint)
             return
+        earlier = load_checkpoint(self._load_from) if self._load_from else None
         if earlier is None:
             self.model.init_weights()
         elif earlier["meta"]["task"] != self.data.task:

@@ -32,9 +32,8 @@ def write_scenes(root: Path, train: int, val: int, seed: int = 0) -> None:
             Image.fromarray(scene).save(root / split / name, compress_level=1)
             images.append({"id": number, "file_name": name, "width": SIDE, "height": SIDE})
             for box, label in zip(boxes, digits.target[chosen].tolist(), strict=True):
-                annotations.append(
-                    {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1, "bbox": box}
-                )
+                ids = {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1}
+                annotations.append({**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
         categories = [{"id": digit + 1, "name": str(digit)} for digit in range(10)]
         labels = {"images": images, "annotations": annotations, "categories": categories}
         (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(labels))

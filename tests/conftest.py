@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs a process on each core
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A COCO data set of 24 training and 5 validation scenes, with ten classes."""
+    from mmconsistent.workflows.scenes import write_scenes
+
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root, train=24, val=5)
+    return root
+
+
+@pytest.fixture(scope="session")
+def detection_run(scenes, tmp_path_factory):
+    """The folder of a finished four-step run."""
+    from tests.helpers import quick_runner
+
+    folder = tmp_path_factory.mktemp("run")
+    quick_runner(scenes, folder, {"train_cfg.checkpoint_interval": 1, "train_cfg.keep_checkpoints": 4}).train()
+    return folder

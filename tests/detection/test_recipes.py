@@ -1,0 +1,156 @@
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import mmdet
+import pytest
+import torch
+
+from mmconsistent.backbones.files import export_backbone
+from mmconsistent.data.formats import read_detection
+from mmconsistent.data.writers import write_detections
+from mmconsistent.engine.config import read_config, shipped_configs
+from mmconsistent.engine.registry import MODELS, build
+from mmconsistent.engine.runner import StepRunner
+from mmconsistent.recipes import load_recipe
+from mmconsistent.reports.run_files import read_history, read_metrics
+from tests.helpers import finish, quick_arguments, quick_runner, start
+
+DETECTION_CONFIGS = [
+    name for name, path in shipped_configs().items() if "teacher" in name or name.startswith(("labeled", "demo"))
+]
+
+
+@pytest.fixture(scope="module")
+def benchmark_root(scenes, tmp_path_factory):
+    """The scenes in the layouts of COCO and of VOCdevkit, with enough images for a 1% fold."""
+    root = tmp_path_factory.mktemp("benchmarks")
+    (root / "annotations").mkdir()
+    for split, source, copies in (("train", "train", 5), ("unlabeled", "train", 1), ("val", "val", 1)):
+        labels = json.loads((scenes / f"annotations/instances_{source}.json").read_text())
+        shutil.copytree(scenes / source, root / f"{split}2017")
+        labels["images"] = [image | {"id": image["id"] + 100 * n} for n in range(copies) for image in labels["images"]]
+        labels["annotations"] = [
+            a | {"image_id": a["image_id"] + 100 * n} for n in range(copies) for a in labels["annotations"]
+        ]
+        if split == "unlabeled":
+            del labels["annotations"]
+        name = "image_info" if split == "unlabeled" else "instances"
+        (root / f"annotations/{name}_{split}2017.json").write_text(json.dumps(labels))
+    images = read_detection(scenes)
+    for year in ("VOC2007", "VOC2012"):
+        write_detections(images, None, root / year, "voc", input_root=scenes / "train")
+        names = sorted(path.stem for path in (root / year / "Annotations").iterdir())
+        (root / year / "ImageSets/Main").mkdir(parents=True, exist_ok=True)
+        (root / year / "ImageSets/Main/trainval.txt").write_text("\n".join(names[2:]))
+        (root / year / "ImageSets/Main/test.txt").write_text("\n".join(names[:2]))
+    return root
+
+
+@pytest.mark.parametrize("name", DETECTION_CONFIGS)
+def test_every_detection_config_takes_a_training_step(name, benchmark_root, tmp_path):
+    recipe = load_recipe(name, data_root=benchmark_root, work_dir=tmp_path, max_iters=1, image_size=64)
+    recipe.model.detector.backbone.weights = None
+    batches = recipe.batches
+    parts = batches.pop("micro_batches", 1)  # one device's share is enough
+    batches.update(labeled=batches.labeled // parts, unlabeled=batches.unlabeled // parts)
+    runner = StepRunner(recipe)
+    runner.val = runner.save_progress = runner._write_results = lambda: None  # hundreds of megabytes each
+    before = runner.model.student.bbox_head.cls_out.bias.clone()
+    runner.train()
+    values = read_history(tmp_path)[0]["train"]
+    assert math.isfinite(values["loss"])
+    assert (values["unsup_loss_cls"] > 0) == (not name.startswith("labeled_only"))
+    assert not torch.equal(runner.model.teacher.bbox_head.cls_out.bias, before)
+
+
+def test_the_papers_recipe_is_as_published():
+    recipe = read_config("consistent_teacher_coco10")
+    assert (recipe.batches.labeled, recipe.batches.unlabeled, recipe.train_cfg.max_iters) == (8, 32, 180_000)
+    assert recipe.model.unlabeled == {"weight": 2.0, "start_step": 10_000}
+    assert recipe.optim_wrapper.optimizer == {"type": "SGD", "lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
+    assert [read_config(f"consistent_teacher_coco{percent}").data.percent for percent in (1, 2, 5, 10)] == [1, 2, 5, 10]
+
+
+def test_a_config_runs_under_mmdetections_own_train_script(scenes, tmp_path):
+    script = Path(mmdet.__file__).parent / ".mim/tools/train.py"
+    finish(
+        start(sys.executable, script, "configs/demo.py", *quick_arguments(scenes, tmp_path)[2:], f"data.root={scenes}")
+    )
+    assert read_metrics(tmp_path)["steps"] == 4
+
+
+@pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_atto", "swin_tiny_patch4_window7_224"])
+def test_a_backbone_file_starts_teacher_and_student_and_trains(name, scenes, tmp_path):
+    pretrained = build(MODELS, {"type": "TimmBackbone", "name": name, "mean": (0.1, 0.2, 0.3), "std": (0.5, 0.5, 0.5)})
+    export_backbone(pretrained, tmp_path / "scl.safetensors")
+    small = {
+        "batches.labeled": 2,
+        "batches.unlabeled": 2,
+        "data.percent": 50,
+        "train_cfg.max_iters": 1,
+        "model.unlabeled.start_step": 0,
+    }
+    options = {"image_size": 64, "backbone": tmp_path / "scl.safetensors", "cfg_options": small}
+    runner = StepRunner(load_recipe("consistent_teacher_tiny", data_root=scenes, work_dir=tmp_path / "run", **options))
+    runner.load_or_resume()
+    for detector in (runner.model.student, runner.model.teacher):
+        torch.testing.assert_close(detector.backbone.state_dict(), pretrained.state_dict(), rtol=0, atol=0)
+        assert detector.data_preprocessor.mean.flatten().tolist() == pytest.approx([25.5, 51, 76.5])
+    runner.val = runner.save_progress = runner._write_results = lambda: None
+    runner.train()
+    assert read_history(tmp_path / "run")[0]["train"]["grad_norm"] > 0
+    assert any(
+        not torch.equal(*pair)
+        for pair in zip(runner.model.student.backbone.parameters(), pretrained.parameters(), strict=True)
+    )
+
+
+FOCAL = {"type": "FocalLoss", "use_sigmoid": True}
+MMDET_HEADS = {
+    "FCOS": ({"type": "FCOSHead", "strides": [8, 16], "regress_ranges": [(-1, 24), (24, 1e8)], "norm_cfg": None}, None),
+    "ATSS": (
+        {
+            "type": "ATSSHead",
+            "anchor_generator": {"type": "AnchorGenerator", "ratios": [1.0], "scales": [3], "strides": [8, 16]},
+            "loss_cls": FOCAL,
+            "loss_bbox": {"type": "GIoULoss"},
+        },
+        {"type": "ATSSAssigner", "topk": 9},
+    ),
+    "RTMDet": (
+        {
+            "type": "RTMDetSepBNHead",
+            "anchor_generator": {"type": "MlvlPointGenerator", "offset": 0, "strides": [8, 16]},
+            "bbox_coder": {"type": "DistancePointBBoxCoder"},
+            "loss_cls": {"type": "QualityFocalLoss", "use_sigmoid": True},
+            "loss_bbox": {"type": "GIoULoss"},
+            "with_objectness": False,
+            "exp_on_reg": True,
+        },
+        {"type": "ASAAssigner"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MMDET_HEADS)
+def test_mmdetections_dense_heads_train_in_the_wrapper(name, scenes, tmp_path):
+    head, assigner = MMDET_HEADS[name]
+    train_cfg = assigner and {"_delete_": True, "assigner": assigner, "allowed_border": -1, "pos_weight": -1}
+    settings = {
+        "model.detector.bbox_head": {
+            "_delete_": True,
+            "in_channels": 32,
+            "feat_channels": 32,
+            "stacked_convs": 1,
+            **head,
+        },
+        "model.detector.train_cfg": train_cfg,
+    }
+    quick_runner(scenes, tmp_path, settings).train()
+    last = [record["train"] for record in read_history(tmp_path) if "train" in record][-1]
+    assert last["unsup_loss_cls"] > 0
+    assert last["pseudo_boxes_per_image"] > 0
+    assert "mAP" in read_metrics(tmp_path)

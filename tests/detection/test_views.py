@@ -1,0 +1,92 @@
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.structures import InstanceData
+
+from mmconsistent.detection.photometric import COLOUR_OPS, FILL, erase_patches
+from mmconsistent.detection.pseudo_labels import transfer_pseudo_boxes
+from mmconsistent.detection.views import WARPS, Photo, ViewRecipe, plain_view
+from mmconsistent.engine.config import read_config
+from mmconsistent.errors import UserError
+
+BOX = (104, 72, 152, 112)
+
+
+def photo_with_red_box(shrink=1):
+    """256 × 192, decoded at 1 / shrink of that."""
+    pixels = np.zeros((192, 256, 3), np.uint8)
+    pixels[BOX[1] : BOX[3], BOX[0] : BOX[2], 0] = 255
+    return Photo(np.ascontiguousarray(pixels[::shrink, ::shrink]), (256, 192), np.float32([BOX]), np.array([3]))
+
+
+def red_extent(view):
+    x, y, width, height = cv2.boundingRect((view.image[0].int() - view.image[1] > 127).numpy().astype(np.uint8))
+    return [x, y, x + width, y + height]
+
+
+@pytest.mark.parametrize("warp", WARPS)
+@given(seed=st.integers(0, 10**6), shrink=st.sampled_from([1, 2]))
+def test_boxes_follow_their_pixels_into_a_view_and_from_view_to_view(warp, seed, shrink):
+    rng, photo, sizes = (
+        np.random.default_rng(seed),
+        photo_with_red_box(shrink),
+        {"long_side": 400, "short_side": (100, 300)},
+    )
+    weak, strong = ViewRecipe(**sizes)(photo, rng), ViewRecipe(**sizes, warps=[warp])(photo, rng)
+    np.testing.assert_allclose(weak.boxes[0], red_extent(weak), atol=1)
+    # Interpolation blunts the sharp corners that rotation and shear make.
+    np.testing.assert_allclose(strong.boxes[0], red_extent(strong), atol=4 if warp in ("rotate", "shear") else 1.3)
+    found = InstanceData(bboxes=torch.tensor(weak.boxes), labels=torch.tensor(weak.labels))
+    moved = transfer_pseudo_boxes(found, weak.to_sample(), strong.to_sample())
+    np.testing.assert_allclose(moved.bboxes, strong.boxes, atol=1e-3)
+    assert moved.labels.tolist() == [3]
+
+
+@pytest.mark.parametrize("warp", WARPS)
+def test_the_matrix_is_exact_to_a_fraction_of_a_pixel(warp):
+    rows, columns = np.mgrid[:192, :256] + 0.5
+    blob = 255 * np.exp(-((columns - 131) ** 2 + (rows - 90) ** 2) / 72)
+    photo = Photo.of(np.dstack([blob, 0 * blob, 0 * blob]).round().astype(np.uint8))
+    for seed in range(5):
+        view = ViewRecipe(400, (150, 300), warps=[warp])(photo, np.random.default_rng(seed))
+        moments = cv2.moments((view.image[0].float() - view.image[1]).numpy())
+        centre = np.array([moments["m10"], moments["m01"]]) / moments["m00"] + 0.5
+        np.testing.assert_allclose(centre, (view.matrix @ [131, 90, 1])[:2], atol=0.1)
+
+
+def test_pseudo_boxes_that_leave_the_strong_view_are_dropped():
+    weak = plain_view(photo_with_red_box(), 256)
+    strong = weak._replace(matrix=np.array([[1.0, 0, 100], [0, 1, 0], [0, 0, 1]]))
+    found = InstanceData(bboxes=torch.tensor([[200.0, 0, 250, 50], [146, 0, 246, 50]]), labels=torch.tensor([0, 1]))
+    assert transfer_pseudo_boxes(found, weak.to_sample(), strong.to_sample()).bboxes.tolist() == [[246, 0, 256, 50]]
+    assert not len(transfer_pseudo_boxes(found, weak.to_sample(), strong._replace(min_visible=0.3).to_sample()))
+
+
+def test_the_teachers_view_is_only_resized_and_flipped():
+    batches, rng = read_config("consistent_teacher_coco10").batches, np.random.default_rng(0)
+    photo = Photo.of(rng.integers(256, size=(40, 400, 3), dtype=np.uint8))
+    recipe, flips = ViewRecipe(**batches.views, **batches.weak_view), 0
+    for _ in range(100):
+        view = recipe(photo, rng)
+        resized = cv2.resize(photo.pixels, view.image.shape[:0:-1])
+        flips += (flipped := view.matrix[0, 0] < 0)
+        assert np.array_equal(view.image.permute(1, 2, 0), resized[:, ::-1] if flipped else resized)
+    assert 30 < flips < 70
+
+
+def test_colour_and_erasing_leave_the_boxes_and_the_photo_alone():
+    photo = photo_with_red_box()
+    for name in COLOUR_OPS:
+        view = ViewRecipe(256, (192, 192), flip=0, colour=[name], erase=True)(photo, np.random.default_rng(1))
+        assert view.boxes.tolist() == [list(BOX)]
+    assert np.array_equal(photo.pixels, photo_with_red_box().pixels)
+    erased = [erase_patches(np.zeros((100, 100, 3), np.uint8), np.random.default_rng(seed)) for seed in range(50)]
+    assert 0 < max((pixels == FILL).mean() for pixels in erased) <= 4 * 0.2**2
+
+
+def test_a_misspelt_operation_is_refused():
+    with pytest.raises(UserError, match="Did you mean 'rotate'"):
+        ViewRecipe(64, (64, 64), warps=["rotation"])

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mmconsistent.engine.runner import StepRunner
+from mmconsistent.recipes import load_recipe
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = {**os.environ, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+# The demo's network on half of the `scenes` fixture's labels, with every phase within four steps.
+QUICK = {
+    "data.percent": 50,
+    "data.drop_val_copies": False,
+    "model.unlabeled.start_step": 2,
+    "model.unlabeled.teacher_start_step": 1,
+    "model.detector.test_cfg.score_thr": 0.001,
+    "model.detector.test_cfg.max_per_img": 20,
+    "lr_schedule.warmup_steps": 0,
+    "train_cfg.max_iters": 4,
+    "train_cfg.log_interval": 1,
+}
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.is_dir():
+        pytest.skip(f"needs the {name} data set in ../shared/data")
+    return path
+
+
+def quick_recipe(scenes, work_dir, settings=None, **options):
+    return load_recipe("demo", data_root=scenes, work_dir=work_dir, cfg_options=QUICK | (settings or {}), **options)
+
+
+def quick_runner(scenes, work_dir, settings=None, **options):
+    return StepRunner(quick_recipe(scenes, work_dir, settings, **options))
+
+
+def quick_arguments(scenes, work_dir, settings=None):
+    """The same recipe, as the options that follow `train demo`."""
+    pairs = [f"{key}={value!r}" for key, value in (QUICK | (settings or {})).items()]
+    return ["--data-root", scenes, "--work-dir", work_dir, "--cfg-options", *pairs]
+
+
+def start(*command, **environment):
+    return subprocess.Popen(
+        list(map(str, command)),
+        cwd=ROOT,
+        env=ENVIRONMENT | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, expected_code=0):
+    try:
+        output, _ = process.communicate(timeout=600)
+    finally:
+        process.terminate()
+    assert process.returncode == expected_code, output
+    return output
+
+
+def weights_of(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=tolerance)

@@ -1,0 +1,162 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import mmconsistent
+from mmconsistent.cli.main import main
+from mmconsistent.data.formats import read_classification, read_detection
+from mmconsistent.data.writers import write_detections
+from mmconsistent.detection.significance import Difference
+from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.config import read_config
+from mmconsistent.errors import UserError
+from mmconsistent.reports.run_files import read_history, read_metrics
+from mmconsistent.workflows import comparison, demo, time_budget
+from mmconsistent.workflows.planning import plan_detection
+from tests.helpers import assert_same_weights, quick_recipe
+
+OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny", "cfg_options": {"model.detector.backbone.weights": None}}
+NAMES = ["<script>alert(1)</script>", "=cmd()", "{{ fileDirname }}", "$x^$", "_é猫", *"56789"]
+
+
+@pytest.fixture(scope="module")
+def fitted(scenes, tmp_path_factory):
+    """A YOLO set with awkward class names and no validation split, fitted with unlabelled images."""
+    root = tmp_path_factory.mktemp("fit")
+    labels = replace(read_detection(scenes), classes=tuple(NAMES))
+    write_detections(labels, None, root / "labels", "yolo", input_root=scenes / "train")
+    shutil.copytree(scenes, root / "photos")  # holds copies of the labelled images too
+    metrics = mmconsistent.fit(
+        "detection", root / "labels", unlabeled=root / "photos", work_dir=root / "run", **OFFLINE
+    )
+    return root, metrics
+
+
+def test_fit_holds_out_labels_and_compares_on_the_same_split(fitted):
+    root, metrics = fitted
+    baseline = read_metrics(root / "run/labeled_only")
+    assert "held out from the labels" in metrics["data"]
+    assert "unlabelled that are validation images or their copies" in metrics["data"]
+    assert [metrics[key] for key in ("split_hash", "steps", "seed")] == [
+        baseline[key] for key in ("split_hash", "steps", "seed")
+    ]
+    assert (metrics["global_batch"], baseline["global_batch"]) == (8, 4)
+    low, high = metrics["comparison"]["interval"]
+    assert low <= metrics["comparison"]["difference"] <= high
+    assert load_checkpoint(root / "run")["meta"]["classes"] == NAMES
+
+
+def test_the_report_is_one_page_in_which_names_stay_text(fitted):
+    root, metrics = fitted
+    page = (root / "run/report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert page.count("src=") == page.count('src="data:') > 5
+    assert page.index(metrics["verdict"][:30]) < page.index("<table")
+
+
+def test_fit_refuses_a_used_folder_and_resumes_from_its_config(fitted):
+    root, metrics = fitted
+    with pytest.raises(UserError, match="already holds a run"):
+        mmconsistent.fit("detection", root / "labels", work_dir=root / "run", **OFFLINE)
+    assert (
+        mmconsistent.fit("detection", root / "labels", work_dir=root / "run", resume=True)["comparison"]
+        == metrics["comparison"]
+    )
+
+
+def test_best_is_the_better_model_also_after_a_resume(scenes, tmp_path, monkeypatch):
+    for value, resume in ((-0.1, False), (0.1, True)):
+        monkeypatch.setattr(comparison, "map_difference", lambda *_, value=value: Difference(value, None))
+        comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=resume))
+        assert_same_weights(
+            tmp_path / "best.pth", tmp_path / ("labeled_only/step_4.pth" if value < 0 else "step_4.pth")
+        )
+
+
+@pytest.mark.parametrize(
+    ("value", "interval", "words"),
+    [(0.03, (0.01, 0.05), "helped"), (-0.03, (-0.05, -0.01), "hurt"), (0.03, (-0.01, 0.07), "no clear difference")],
+)
+def test_the_verdict_follows_the_interval(value, interval, words):
+    assert words in comparison.verdict(0.3 + value, 0.3, Difference(value, interval))
+
+
+def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
+    root = shutil.copytree(scenes, tmp_path / "scenes")
+    for number in (1, 2):
+        (root / f"train/train_000{number}.png").unlink()
+    assert main(["fit", "detection", "--labeled", str(root), "--work-dir", str(tmp_path / "run")]) == 2
+    assert capsys.readouterr().out.count("missing") == 2
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_plan_follows_the_data(scenes):
+    recipe = plan_detection("tiny", scenes, None, None, None)
+    assert (recipe.train_cfg.max_iters, recipe.model.unlabeled.start_step, recipe.batches.unlabeled) == (600, 240, 0)
+
+
+def test_a_time_budget_sets_the_steps(scenes, tmp_path, monkeypatch):
+    clock = iter(range(10**6))  # a second passes whenever the trial looks at the clock: once a step
+    monkeypatch.setattr(time_budget, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))}))
+    monkeypatch.setattr(time_budget, "TRIAL_STEPS", 3)
+    recipe = quick_recipe(scenes, tmp_path)
+    assert 1580 < time_budget.steps_within(1, [recipe, comparison.labeled_only(recipe)], started=0) < 1620
+    with pytest.raises(UserError, match="no time to train"):
+        time_budget.steps_within(0.001, [recipe], started=0)
+
+
+def test_the_demo_prints_both_scores(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "TRAIN_SCENES", 200)
+    monkeypatch.setattr(demo, "VAL_SCENES", 6)
+    assert main(["demo", "--work-dir", str(tmp_path), "--max-iters", "3"]) == 0
+    printed = capsys.readouterr().out
+    assert "Labelled only:" in printed
+    assert "Semi-supervised:" in printed
+    assert "Pseudo boxes on unlabelled images" in (tmp_path / "report.html").read_text()
+
+
+def test_report_compares_runs_and_flags_unfair_ones(fitted, detection_run, tmp_path):
+    assert main(["report", str(fitted[0] / "run"), str(detection_run), "--out", str(tmp_path / "both.html")]) == 0
+    assert "different steps, splits" in (tmp_path / "both.html").read_text()
+    assert main(["report", str(tmp_path)]) == 2
+
+
+def test_class_folders_go_from_fit_to_predict_to_onnx(tmp_path):
+    rng = np.random.default_rng(0)
+    for channel, name in enumerate(["=red", "green"]):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for number in range(10):
+            pixels = rng.integers(0, 120, (40, 50, 3), dtype=np.uint8)
+            pixels[..., channel] += 120
+            Image.fromarray(pixels).save(tmp_path / f"data/{name}/{name[-1]}{number}.png")
+    run, options = tmp_path / "run", ["--size", "tiny", "--max-iters", "6", "--image-size", "32"]
+    command = ["fit", "classification", "--data", str(tmp_path / "data"), "--work-dir", str(run), *options]
+    assert main([*command, "--cfg-options", "model.backbone.weights=None"]) == 0
+    assert {"accuracy", "macro_f1"} <= read_metrics(run).keys()
+    assert read_history(run)[-1]["step"] == 6
+    assert read_config(run / "config.py").batches.batch_size == 16
+
+    predictions = mmconsistent.predict(run, tmp_path / "data", tmp_path / "found.csv", draw=True)
+    labels = read_classification(tmp_path / "found.csv")
+    assert list(labels.paths) == [prediction.path for prediction in predictions]
+    assert [labels.classes[label] for label in labels.labels] == [prediction.names[0] for prediction in predictions]
+    kaggle = ["--out", str(tmp_path / "submission.csv"), "--format", "kaggle", "--ensemble", str(run), "--flips"]
+    assert main(["predict", str(run), str(tmp_path / "data"), *kaggle]) == 0
+    assert next(csv.reader((tmp_path / "submission.csv").open())) == ["image_id", "label"]
+
+    assert "any batch and image size" in mmconsistent.export(run, "onnx", tmp_path / "model.onnx")
+    session, image = (
+        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+        rng.integers(256, size=(32, 32, 3), dtype=np.uint8),
+    )
+    (probabilities,) = session.run(["probabilities"], {"images": image.transpose(2, 0, 1)[None].astype("f4")})[0]
+    expected = mmconsistent.load(run)(image)
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    assert [probabilities[classes.index(name)] for name in expected.names] == pytest.approx(expected.scores, abs=1e-4)
