@@ -62,5 +62,6 @@ def _resample(boxes: Tensor, offsets: Tensor, padding: str) -> Tensor:
     grid = torch.stack(
         [(2 * (columns + column_offsets) + 1) / width - 1, (2 * (rows + row_offsets) + 1) / height - 1], 3
     )
+    grid = grid.nan_to_num(0.0).clamp(-3, 3)  # grid_sample's backward pass crashes on NaN; ±3 is outside any map
     sampled = grid_sample(boxes.reshape(-1, 1, height, width), grid, padding_mode=padding, align_corners=False)
     return sampled.reshape(-1, 4, height, width)

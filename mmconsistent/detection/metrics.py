@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from hotcoco import COCO, COCOeval
@@ -30,7 +30,7 @@ def score_boxes(truth: DetectionSet, detections: np.ndarray) -> BoxScores:
     rows = detections.astype(np.float64)
     rows[:, 3:5] -= rows[:, 1:3]
     rows[:, [0, 6]] += 1
-    evaluation = COCOeval(coco, coco.load_res(rows), "bbox")
+    evaluation: Any = COCOeval(coco, coco.load_res(rows), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summary_lines()

@@ -28,7 +28,7 @@ COLOUR_OPS: dict[str, ColourOp] = {
 
 
 def recolour(pixels: np.ndarray, names: Sequence[str], rng: np.random.Generator) -> np.ndarray:
-    operation = COLOUR_OPS[names[rng.integers(len(names))]]
+    operation = COLOUR_OPS[names[int(rng.integers(len(names)))]]
     return np.array(operation(Image.fromarray(pixels), int(rng.integers(1, 10))))
 
 

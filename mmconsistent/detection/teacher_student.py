@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
 from mmengine.logging import MessageHub
@@ -126,7 +126,7 @@ class ConsistentTeacher(TrainableModel):
         losses: LogValues = {f"sup_{name}": value for name, value in sup.items()}
         losses |= {f"unsup_{name}": unsup.get(name, 0.0) for name in sup}
         boxes = [len(sample.gt_instances) for _, samples in labeled for sample in samples]
-        values = {"loss": sum(losses.values()), **losses, "unlabeled_weight": weight, "boxes_per_image": np.mean(boxes)}
+        values = {"loss": sum(losses.values()), **losses, "unlabeled_weight": weight, "boxes_per_image": fmean(boxes)}
         return values | {"matched/labelled": matched} | self._pseudo_box_statistics(pseudo_boxes)
 
     def diagnose(self, recent: Mapping[str, float], step: Step) -> list[str]:

@@ -107,7 +107,7 @@ class ViewRecipe:
         return tuple(COLOUR_OPS) if isinstance(self.colour, bool) else self.colour
 
     def _draw_warp(self, width: int, height: int, rng: np.random.Generator) -> np.ndarray:
-        name = self.warps[rng.integers(len(self.warps))]
+        name = self.warps[int(rng.integers(len(self.warps)))]
         if name == "shift_x":
             return _shift(rng.uniform(-0.1, 0.1) * width, 0)
         if name == "shift_y":

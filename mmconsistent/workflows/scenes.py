@@ -23,7 +23,8 @@ def write_scenes(root: Path, train: int, val: int, seed: int = 0) -> None:
     (root / "annotations").mkdir(parents=True, exist_ok=True)
     for split, count, pool in (("train", train, train_digits), ("val", val, val_digits)):
         (root / split).mkdir(exist_ok=True)
-        images, annotations = [], []
+        images: list[dict[str, object]] = []
+        annotations: list[dict[str, object]] = []
         for number in range(1, count + 1):
             rng = keyed_rng(seed, split, number)
             chosen = rng.choice(pool, DIGITS_PER_SCENE, replace=False)

@@ -69,7 +69,8 @@ def test_asa_assigns_every_labelled_and_unlabelled_image(scenes, tmp_path, monke
     assert images == [4, 3]
 
 
-def test_accumulation_gives_the_gradients_of_one_pass(scenes, tmp_path):
+def test_accumulation_gives_the_gradients_of_one_pass(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its rounding depends on the batch size
     everything_passes = {"model.pseudo_filter": {"type": "FixedThreshold", "threshold": 0.0}}
     model, source = model_and_batches(scenes, tmp_path, FROZEN_NORM | everything_passes)
     results = []
@@ -81,7 +82,7 @@ def test_accumulation_gives_the_gradients_of_one_pass(scenes, tmp_path):
         results.append((values["loss"], torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])))
     (loss, gradient), (accumulated_loss, accumulated) = results
     torch.testing.assert_close(accumulated_loss, loss)
-    assert (accumulated - gradient).norm() < 1e-3 * gradient.norm()  # rounding tips a few ReLUs
+    assert (accumulated - gradient).norm() < 1e-5 * gradient.norm()
 
 
 def test_no_boxes_of_either_kind_give_the_same_finite_values(scenes, tmp_path):

@@ -1,0 +1,25 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo lint test
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml setup.py $(wildcard requirements/*.txt)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@# MMEngine's OpenCV needs libGL, which servers often lack. The headless build is the same module without it.
+	$(BIN)/python -c "import cv2" 2>/dev/null || $(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	touch $@
+
+demo: setup
+	$(BIN)/mmconsistent demo --resume
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet

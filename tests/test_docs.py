@@ -1,0 +1,88 @@
+"""The documented commands: all must parse and name real configs and settings, and the user's path is run."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmconsistent.cli.main import build_parser, main
+from mmconsistent.engine.config import check_top_level, nested_dicts
+from mmconsistent.recipes import load_recipe
+from mmconsistent.workflows import fitting
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)
+
+
+def commands(text):
+    """The arguments that each line passes to the `mmconsistent` command."""
+    for line in text.replace("\\\n", " ").splitlines():
+        match [word for word in shlex.split(line, comments=True) if not re.match(r"[A-Z_]+=", word)]:
+            case ["mmconsistent", *arguments] if "[" not in line or "--cfg-options" in line:
+                yield arguments
+            case ["tools/dist_train.sh", config, _, *options] | ["tools/slurm_train.sh", _, config, _, *options]:
+                yield ["train", config, *options]
+            case ["python", "benchmarks/true_boxes.py", *arguments]:
+                yield ["train", *arguments]
+            case ["tools/dist_test.sh", config, checkpoint, _, *options]:
+                yield ["test", config, checkpoint, *options]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for arguments in (found for kind, text in blocks(page) if kind == "bash" for found in commands(text)):
+        args = build_parser().parse_args(arguments)
+        if arguments[0] in ("train", "test"):
+            check_top_level(load_recipe(args.config, cfg_options=dict(args.cfg_options)))
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monkeypatch, capsys):
+    def short_and_offline(config, **options):
+        for part in nested_dicts(config.model):
+            if part.get("type") == "TimmBackbone":
+                part.weights = None
+        return load_recipe(config, **options | {"max_iters": 2, "image_size": 64})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fitting, "load_recipe", short_and_offline)
+    monkeypatch.setattr(fitting, "default_size", lambda: "tiny")
+    shutil.copytree(scenes, "my-labels")
+    (tmp_path / "my-photos").mkdir()
+    for number, path in enumerate(sorted((scenes / "train").iterdir())[:12]):
+        (tmp_path / f"my-classes/{number % 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, f"my-classes/{number % 2}")
+        Image.fromarray(np.array(Image.open(path))[::-1]).save(f"my-photos/{number}.jpg")
+    shutil.copy("my-photos/0.jpg", "photo.jpg")
+
+    ran = []
+    for kind, text in blocks(ROOT / "docs/own-data.md"):
+        if kind == "python":
+            exec(text, {})
+        for arguments in commands(text) if kind == "bash" else ():
+            assert main(arguments) == 0, capsys.readouterr().err
+            ran.append(arguments)
+    assert "mAP with them" in capsys.readouterr().out
+    first_screen = [
+        found for kind, text in blocks(ROOT / "README.md") if "my-labels" in text for found in commands(text)
+    ]
+    assert first_screen == ran[:4]
+
+
+def test_check_and_help_import_no_torch(scenes):
+    script = (
+        "import sys; from mmconsistent.cli.main import build_parser, main; build_parser().format_help();"
+        "assert 'numpy' not in sys.modules; assert main(['check', sys.argv[1], '--json']) == 0;"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, scenes], check=True, capture_output=True, cwd=ROOT)
