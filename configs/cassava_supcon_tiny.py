@@ -4,6 +4,7 @@ custom_imports = dict(imports=["mmconsistent.contrastive"])
 
 data = dict(type="ContrastiveData")
 model = dict(type="ContrastiveClassifier", method=dict(type="SupCon", temperature=0.1))
+optim_wrapper = dict(lr_factors=dict(backbone=0.2))
 stages = dict(
     warmup=dict(epochs=0.5, model=dict(objective="warmup"), evaluate=False),
     supcon=dict(epochs=1.5, model=dict(objective="contrast"), evaluate=False),

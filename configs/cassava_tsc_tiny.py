@@ -6,6 +6,7 @@ data = dict(type="ContrastiveData")
 batches = dict(views=2)
 # In so short a run, a slow key encoder or a long queue would still show the untrained network.
 model = dict(type="ContrastiveClassifier", method=dict(type="TSC", temperature=0.1, queue_size=256, momentum=0.9))
+optim_wrapper = dict(lr_factors=dict(backbone=0.2))
 stages = dict(
     kcl=dict(epochs=1, model=dict(objective="contrast"), evaluate=False),
     tsc=dict(epochs=1, model=dict(objective="targeted"), evaluate=False),
