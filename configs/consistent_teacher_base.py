@@ -8,9 +8,7 @@ model = dict(
     detector=dict(
         backbone=dict(name="resnet50.tv_in1k", norm_eval=True),
         neck=dict(out_channels=256, num_outs=5),
-        bbox_head=dict(
-            in_channels=256, feat_channels=256, stacked_convs=4, norm_groups=32, strides=(8, 16, 32, 64, 128)
-        ),
+        bbox_head=dict(feat_channels=256, stacked_convs=4, norm_groups=32, strides=(8, 16, 32, 64, 128)),
         test_cfg=dict(nms_pre=1000),
     ),
     unlabeled=dict(start_step=3000, teacher_start_step=2800),

@@ -23,7 +23,6 @@ model = dict(
         neck=dict(type="FPN", out_channels=48, add_extra_convs="on_output", num_outs=4),
         bbox_head=dict(
             type="FAM3DHead",
-            in_channels=48,
             feat_channels=48,
             stacked_convs=2,
             norm_groups=8,

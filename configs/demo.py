@@ -25,7 +25,7 @@ model = dict(
             timm_args=dict(channels=(16, 32, 48, 48), stem_width=8),
         ),
         neck=dict(out_channels=32, num_outs=2, add_extra_convs=False),
-        bbox_head=dict(in_channels=32, feat_channels=32, strides=(8, 16), anchor_scale=3.0),
+        bbox_head=dict(feat_channels=32, strides=(8, 16), anchor_scale=3.0),
     ),
     unlabeled=dict(start_step=500, teacher_start_step=450),
 )

@@ -35,13 +35,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a checkpoint on the config's validation set.
 
-    The model's settings and image size are the checkpoint's, so options given in training need no repeating.
+    The model's settings, the image size and the fold are the checkpoint's, so that it is scored as it was trained.
     """
     join_job(launcher)
     checkpoint = load_checkpoint(model)
     meta = checkpoint["meta"]
     recipe = load_recipe(config, data_root=data_root, image_size=image_size or meta["config"]["data"]["image_size"])
     recipe.model = meta["config"]["model"]
+    recipe.data.update(
+        {key: value for key, value in meta["config"]["data"].items() if key in ("folds", "fold") and key in recipe.data}
+    )
     apply_cfg_options(recipe, cfg_options or {})
     check_top_level(recipe)
     data = build(DATA, {**recipe.data, "classes": meta["classes"]})

@@ -34,7 +34,7 @@ model = dict(
         type="SingleStageDetector",
         backbone=dict(type="TimmBackbone", name="resnet50.tv_in1k", frozen_stages=1, norm_eval=True),
         neck=dict(type="FPN", out_channels=256, add_extra_convs="on_output", num_outs=5),
-        bbox_head=dict(type="FAM3DHead", in_channels=256),
+        bbox_head=dict(type="FAM3DHead"),
         train_cfg=dict(assigner=dict(type="ASAAssigner", topk=13, iou_weight=2.0)),
         test_cfg=dict(nms_pre=1000, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.6), max_per_img=100),
     ),

@@ -13,7 +13,7 @@ import numpy as np
 from mmconsistent.data.check_result import CheckResult, LabelledSet, class_counts, write_contact_sheet
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet, box_areas
-from mmconsistent.data.duplicates import match_copies, thumbnail
+from mmconsistent.data.duplicates import decoded_ahead, match_copies, thumbnail
 from mmconsistent.data.formats import choose_source, read_source
 from mmconsistent.data.formats.files import absolute, children
 from mmconsistent.data.formats.layout import Source, find_sources
@@ -77,7 +77,7 @@ def _read_what_can_be(source: Source, images: StrPath | None) -> tuple[LabelledS
 
 
 def _unreadable(paths: PathList) -> Iterator[Problem]:
-    for path in dict.fromkeys(paths):
+    for path in decoded_ahead(list(dict.fromkeys(paths))):
         try:
             thumbnail(path)
         except UnreadableImage as error:

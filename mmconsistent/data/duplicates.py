@@ -5,8 +5,11 @@ closely. That last step bounds the largest local difference, not the mean, so th
 differ by their objects.
 """
 
+import os
+import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
@@ -39,7 +42,7 @@ def match_copies(candidates: Sequence[str], references: Sequence[str]) -> np.nda
     """For each candidate, the position of a reference that it copies, or -1."""
     index = _Index(references)
     matches = np.full(len(candidates), -1)
-    for position, path in enumerate(candidates if index.positions else ()):
+    for position, path in enumerate(decoded_ahead(candidates) if index.positions else ()):
         matches[position] = next((other for other in index.near(path) if _same_photo(path, references[other])), -1)
     return matches
 
@@ -54,6 +57,15 @@ def copy_groups(paths: Sequence[str]) -> np.ndarray:
                 low, high = sorted((groups[other], groups[position]))
                 groups[groups == high] = low
     return np.unique(groups, return_inverse=True)[1]
+
+
+def decoded_ahead(paths: Sequence[str]) -> Iterator[str]:
+    """The paths, each once its thumbnail is in the cache. Decoding is most of the cost, and threads can share it."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(paths), 256):
+            with warnings.catch_warnings():  # reading an image changes the filters, which threads would leave changed
+                list(pool.map(_readable, chunk := paths[start : start + 256]))
+            yield from chunk
 
 
 def thumbnail(path: str) -> np.ndarray:

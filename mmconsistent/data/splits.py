@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from fractions import Fraction
 from pathlib import PurePath
 
@@ -48,19 +49,25 @@ def stratified_fold(labels: ArrayLike, folds: int, fold: int, seed: int = 0) -> 
     return np.setdiff1d(np.arange(len(labels)), val), val
 
 
-def hold_out(detection_set: DetectionSet, share: float, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(labelled: DetectionSet | ClassificationSet, share: float) -> tuple[np.ndarray, np.ndarray]:
     """Sorted training and validation positions, with about ``share`` of the images in validation.
 
-    Every class stays in training. Each also gets a validation image where that allows it, even beyond the share.
+    An image's file name decides its side. So when labels are added, no image that an earlier model trained on moves
+    into validation. Every class stays in training, and gets a validation image where that allows it.
     """
     if not 0 < share < 1:
         raise UserError(f"The share to hold out must be between 0 and 1, not {share}.")
-    count = len(detection_set)
-    objects = detection_set.without_empty_boxes()
-    shows = np.zeros((count, len(objects.classes)), bool)  # (N, C): the image has a box of the class
-    shows[objects.owners[~objects.crowd], objects.labels[~objects.crowd]] = True
+    count = len(labelled)
+    shows = np.zeros((count, len(labelled.classes)), bool)  # (N, C): the image shows the class
+    if isinstance(labelled, DetectionSet):
+        objects = labelled.without_empty_boxes()
+        shows[objects.owners[~objects.crowd], objects.labels[~objects.crowd]] = True
+    else:
+        shows[np.arange(count), labelled.labels] = True
     left_in_training = shows.sum(axis=0)
-    order = np.random.RandomState(seed).permutation(count)
+    digests = [hashlib.sha256(os.fsencode(PurePath(path).name)).digest() for path in labelled.paths]
+    draws = np.array([int.from_bytes(digest[:4], "big") / 2**32 for digest in digests])
+    order = np.argsort(draws, kind="stable")
     in_val = np.zeros(count, bool)
 
     def move_to_val(candidates: np.ndarray, wanted: int) -> None:
@@ -75,11 +82,11 @@ def hold_out(detection_set: DetectionSet, share: float, seed: int = 0) -> tuple[
     for label in np.argsort(left_in_training, kind="stable"):  # the rarest class has the least choice
         if not shows[in_val, label].any():
             move_to_val(order[shows[order, label]], 1)
-    move_to_val(order, min(max(round(share * count), 1), count - 1) - int(in_val.sum()))
+    move_to_val(order[draws[order] < share], count)
     if not shows[in_val].any():
         raise UserError(
-            f"None of the {count} labelled images can be held out: validation needs a box, and training one of every "
-            "class. Label more images or give a validation set."
+            f"None of the {count} labelled images can be held out: validation needs an example, and training one "
+            "of every class. Label more images or give a validation set."
         )
     return np.flatnonzero(~in_val), np.flatnonzero(in_val)
 

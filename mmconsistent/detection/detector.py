@@ -23,9 +23,10 @@ Batch = tuple[Tensor, list[DetDataSample]]  # normalised, padded images and thei
 
 
 def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict:
-    """Fill in the neck's input widths and the normalisation from a ``TimmBackbone``, and the head's class count."""
+    """Fill in the neck's input widths and the normalisation from a ``TimmBackbone``, and the head's sizes."""
     config = ConfigDict(copy.deepcopy(dict(detector)))
     config.bbox_head.num_classes = num_classes
+    config.bbox_head.setdefault("in_channels", config.neck.get("out_channels"))
     if config.backbone.type == "TimmBackbone":
         backbone = build(MODELS, config.backbone)
         config.neck.in_channels = backbone.channels

@@ -78,6 +78,8 @@ class ViewRecipe:
     min_visible: float = 0.0
 
     def __post_init__(self) -> None:
+        if len(self.short_side) != 2 or not 0 < self.short_side[0] <= self.short_side[1]:
+            raise UserError(f"A view's short_side is [least, most], not {self.short_side}.")
         for names, valid in ((self.warps, WARPS), (self._colour_ops(), COLOUR_OPS)):
             for name in names:
                 if name not in valid:

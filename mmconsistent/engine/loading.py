@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,9 @@ Loaded = TypeVar("Loaded")
 
 
 def default_workers() -> int:
-    """None on a CPU, where the network needs every core."""
+    """``MMCONSISTENT_WORKERS`` if it is set. Otherwise none on a CPU, where the network needs every core."""
+    if (chosen := os.environ.get("MMCONSISTENT_WORKERS", "")).isdigit():
+        return int(chosen)
     if not torch.cuda.is_available():
         return 0
     return max(1, min(8, (os.cpu_count() or 1) // torch.cuda.device_count() - 1))
@@ -42,10 +44,15 @@ def prefetch(
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # leaves the global generator alone
     )
-    for result in loader:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+    results: Any = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:
+        if workers:  # they ignore SIGTERM, so Python would wait for them for ever at exit
+            results._shutdown_workers()
 
 
 class StepBatches:
@@ -62,7 +69,7 @@ class StepBatches:
             )
         self.own_parts = share_of(self.parts, rank, ranks)
 
-    def iterate(self, steps: range, workers: int | None) -> Iterator[list[MicroBatch]]:
+    def iterate(self, steps: range, workers: int | None) -> Generator[list[MicroBatch], None, None]:
         count = len(self.own_parts)
         with closing(prefetch(self._load, range(steps.start * count, steps.stop * count), workers, count)) as loaded:
             for _ in steps:

@@ -4,11 +4,12 @@ import math
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+from mmengine.dist import barrier
 from mmengine.runner import BaseLoop
 from torch import Tensor, nn
 
@@ -36,7 +37,7 @@ class LoopSettings:
     checkpoint_interval: int = 1000
     log_interval: int = 50
     keep_checkpoints: int = 2
-    workers: int | None = None  # loader processes for each rank; None picks by the hardware
+    workers: int | None = None  # each rank's processes for training batches; None picks by the hardware
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -93,20 +94,32 @@ class StepLoop(BaseLoop):
             )
         )
         indices = range(first, len(stage.steps))
-        for index, micro_batches in zip(indices, batches.iterate(indices, self.settings.workers), strict=True):
-            weight = runner.world_size / batches.parts
-            self.step = Step(index, len(stage.steps), weight, self.updater.backward, self.updater.autocast)
-            runner.message_hub.update_info("iter", self.iter)
-            runner.call_hook("before_train_iter", batch_idx=self.iter, data_batch=micro_batches)
+        weight = runner.world_size / batches.parts
+        with closing(batches.iterate(indices, self.settings.workers)) as loaded:
+            for index, micro_batches in zip(indices, loaded, strict=True):
+                self.step = Step(index, len(stage.steps), weight, self.updater.backward, self.updater.autocast)
+                self._run_step(micro_batches)
+
+    def _run_step(self, micro_batches: list[MicroBatch]) -> None:
+        runner = self.runner
+        runner.message_hub.update_info("iter", self.iter)
+        runner.call_hook("before_train_iter", batch_idx=self.iter, data_batch=micro_batches)
+        try:
             values, stopping = self._train_step(micro_batches)
-            runner.call_hook("after_train_iter", batch_idx=self.iter, data_batch=micro_batches, outputs=values)
-            self.iter += 1
-            if self.iter == self.max_iters or (stage.evaluate and self.is_due(self.settings.val_interval)):
-                runner.val()
-            if stopping or self.is_due(self.settings.checkpoint_interval):
-                runner.save_progress()
-            if stopping and self.iter < self.max_iters:
-                raise RunStopped(f"Stopped and saved after step {self.iter}. Run the same command with --resume.")
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "The GPU ran out of memory. Try --amp, a smaller --image-size, or more batches.micro_batches "
+                f"(at most {self.stage.source.max_parts} here)."
+            ) from error
+        runner.call_hook("after_train_iter", batch_idx=self.iter, data_batch=micro_batches, outputs=values)
+        self.iter += 1
+        if self.iter == self.max_iters or (self.stage.evaluate and self.is_due(self.settings.val_interval)):
+            runner.val()
+        if stopping or self.is_due(self.settings.checkpoint_interval):
+            runner.save_progress()
+        if stopping and self.iter < self.max_iters:
+            barrier()  # a rank that exits early makes the launcher kill rank 0 while it saves
+            raise RunStopped(f"Stopped and saved after step {self.iter}. Run the same command with --resume.")
 
     def _begin_stage(self, stage: Stage, resumed: bool) -> None:
         model, owner = self.runner.model, f"stages.{stage.name}.model"

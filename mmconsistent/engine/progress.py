@@ -42,10 +42,11 @@ class ProgressHook(Hook):
         seconds = (time.monotonic() - self._timed_from[1]) / (done - self._timed_from[0])
         if loop.step.index == 0 or done == self._first_step + 1:  # the first step pays for the set-up
             self._timed_from = (done, time.monotonic())
-        left = timedelta(seconds=round(seconds * (loop.max_iters - done)))
+        left = timedelta(seconds=round(seconds * (loop.stage.steps.stop - done)))
+        scope = " in this stage" if loop.stage is not loop.stages[-1] else ""  # stages differ in speed
         runner.logger.info(
             f"{loop.stage.name} {done}/{loop.max_iters} ({done / loop.max_iters:.0%})  {seconds:.2f} s/step  "
-            f"{left} left  {_printed(means)}"
+            f"{left} left{scope}  {_printed(means)}"
         )
         self._record(runner, done, "train", means)
         for warning in runner.model.diagnose(means, loop.step) if means else []:

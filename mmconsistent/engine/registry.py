@@ -1,7 +1,7 @@
 """Registries, and building from them with every setting checked."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
@@ -67,14 +67,21 @@ def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any]
     for name, parameter in inspect.signature(target).parameters.items():
         if name in settings:
             _check_kind(f"{owner}'s {name}", settings[name], parameter.annotation)
-    return target(**{**settings, **given})
+    try:
+        return target(**{**settings, **given})
+    except UserError:
+        raise
+    except ValueError as error:  # how torch refuses a value
+        raise UserError(f"{owner}: {error}") from error
 
 
 def _check_kind(name: str, value: Any, annotation: Any) -> None:
-    """Check a setting that is annotated as a number or a switch, where a typing slip would fail late or not at all."""
+    """Check a setting annotated as a number, a switch or a list, where a typing slip would fail late or never."""
     kinds = set(get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation])
     if value is None and NoneType in kinds:
         return
+    if get_origin(annotation) is Sequence and not isinstance(value, list | tuple):
+        raise UserError(f"{name} takes a list, such as [{value!r}], not {value!r}.")
     for kind, (accepted, words) in _SIMPLE_KINDS.items():
         if kind in kinds and kinds <= {kind, NoneType, Tensor} and not isinstance(value, accepted):
             raise UserError(f"{name} takes {words}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""Whether a checkpoint can continue as the run that a config describes."""
+"""Whether a checkpoint can continue as, or be the start of, the run that a config describes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,21 @@ _FIXED = {
     "seed": "seed",
     "global_batch": "global batch",
 }
+
+# Settings that change what the weights mean without changing their shapes.
+_MEANING_KEYS = ("anchor_scale", "strides", "padding", "mean", "std")
+
+
+def check_same_meaning(earlier: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+    """Refuse to start from a model, given by its ``meta``, whose weights would load and then mean something else."""
+    if earlier["task"] != meta["task"]:
+        raise UserError(f"The earlier model is a {earlier['task']} model. Use --backbone for its backbone.")
+    changes = changed_settings(earlier["config"]["model"], meta["config"]["model"], "model.")
+    if clashes := [line for line in changes if line.partition(":")[0].rpartition(".")[2] in _MEANING_KEYS]:
+        raise UserError(
+            f"The earlier model was trained with other settings ({'; '.join(clashes)}). Set them as they were, or use "
+            "`fit --init`, which does."
+        )
 
 
 def check_resumable(checkpoint: Mapping[str, Any], meta: Mapping[str, Any], stages: list[Stage]) -> list[str]:

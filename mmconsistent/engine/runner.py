@@ -20,7 +20,7 @@ from mmconsistent.engine.interfaces import Evaluation, Evaluator, TaskData, Trai
 from mmconsistent.engine.loop import LoopSettings, StepLoop
 from mmconsistent.engine.progress import ProgressHook, UnreadableImagesHook
 from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
-from mmconsistent.engine.resume import check_resumable
+from mmconsistent.engine.resume import check_resumable, check_same_meaning
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.stages import plan_stages
 from mmconsistent.errors import UserError
@@ -98,6 +98,9 @@ class StepRunner(Runner):
             self.folder.release()
         return self.model
 
+    def test(self) -> dict[str, float]:
+        raise UserError("Score a checkpoint with `mmconsistent test CONFIG CHECKPOINT`, or tools/dist_test.sh.")
+
     def val(self) -> dict[str, float]:
         """Score the model, and keep it as best.pth if it is the best so far."""
         self.evaluation = self._evaluate()
@@ -148,13 +151,12 @@ class StepRunner(Runner):
         if self._resume and (checkpoint := self.folder.latest_checkpoint(self.logger.warning)):
             self._continue_from(checkpoint)
             return
-        earlier = load_checkpoint(self._load_from) if self._load_from else None
-        if earlier is None:
-            self.model.init_weights()
-        elif earlier["meta"]["task"] != self.data.task:
-            raise UserError(f"{self._load_from} is a {earlier['meta']['task']} model. Use --backbone for its backbone.")
-        else:
+        if self._load_from:
+            earlier = load_checkpoint(self._load_from)
+            check_same_meaning(earlier["meta"], self.checkpoint_meta())
             self.model.start_from(earlier["state_dict"], tuple(earlier["meta"]["classes"]))
+        else:
+            self.model.init_weights()
         for tensor in self.model.state_dict().values():
             broadcast(tensor)
 

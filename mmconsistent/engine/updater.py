@@ -49,6 +49,8 @@ class Updater:
         self.max_grad_norm = max_grad_norm
         groups = _parameter_groups(model, lr_factors or {}, decay_norms_and_biases)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
+        name_of = {parameter: name for name, parameter in model.named_parameters()}
+        self.names = [name_of[parameter] for parameter in self.parameters]
         self.optimizer = build(OPTIMIZERS, optimizer, params=groups)
         self.peak_lr = self.optimizer.defaults["lr"]
         scale: dict[str, Any] = {} if loss_scale == "dynamic" else {"init_scale": loss_scale, "growth_interval": 10**9}
@@ -82,11 +84,16 @@ class Updater:
         return norm_value
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        moments = {self.names[position]: state for position, state in self.optimizer.state_dict()["state"].items()}
+        return {"type": type(self.optimizer).__name__, "optimizer": moments, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Moments come from the checkpoint; settings come from the config."""
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        """Moments come from the checkpoint, by parameter name; settings come from the config."""
+        if state["type"] != (own_type := type(self.optimizer).__name__):
+            raise UserError(f"Cannot resume: the optimiser changed: {state['type']} -> {own_type}.")
+        saved = state["optimizer"]
+        moments = {position: saved[name] for position, name in enumerate(self.names) if name in saved}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +30,14 @@ def labeled_only(recipe: Config) -> Config:
 def train_and_compare(recipe: Config) -> None:
     """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model."""
     runner = StepRunner(recipe)
-    _restore_own_best(runner.folder)
     runner.train()
     baseline = StepRunner(labeled_only(recipe))
     baseline.train()
 
     evaluator: Any = runner.evaluator
     detections = [
-        evaluator.detect_all(restore_model(load_checkpoint(run.folder.best)).to(current_device()).predictor)
-        for run in (runner, baseline)
+        evaluator.detect_all(restore_model(load_checkpoint(path)).to(current_device()).predictor)
+        for path in (_own_best(runner.folder), baseline.folder.best)
     ]
     _record(runner.folder, baseline.folder, map_difference(evaluator.data.val, *detections))
     barrier()
@@ -60,11 +58,10 @@ def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) 
     )
 
 
-@master_only
-def _restore_own_best(folder: RunFolder) -> None:
-    """A resumed run needs its own best.pth back before it is compared again."""
-    if (folder.path / DISPLACED_BEST).exists():
-        (folder.path / DISPLACED_BEST).replace(folder.best)
+def _own_best(folder: RunFolder) -> Path:
+    """The run's own best model, which an earlier comparison may have put aside."""
+    is_own = load_checkpoint(folder.best)["meta"]["config"]["batches"]["unlabeled"] > 0
+    return folder.best if is_own else folder.path / DISPLACED_BEST
 
 
 @master_only
@@ -79,9 +76,16 @@ def _record(folder: RunFolder, baseline: RunFolder, difference: Difference) -> N
         "interval": difference.interval,
         "best": "with_unlabeled" if difference.value >= 0 else "labeled_only",
     }
-    if difference.value < 0:
-        folder.best.replace(folder.path / DISPLACED_BEST)
-        with baseline.best.open("rb") as source, written_atomically(folder.best) as target:
-            shutil.copyfileobj(source, target)
+    own_best = _own_best(folder)
+    if difference.value >= 0:
+        own_best.replace(folder.best)
+    else:
+        _copy(own_best, folder.path / DISPLACED_BEST)
+        _copy(baseline.best, folder.best)
     folder.write_text(METRICS_FILE, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
     write_report([folder.path])
+
+
+def _copy(source: Path, target: Path) -> None:
+    with written_atomically(target) as file:
+        file.write(source.read_bytes())

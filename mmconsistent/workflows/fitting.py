@@ -16,7 +16,7 @@ from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe, scale_schedule
 from mmconsistent.reports.run_files import read_metrics
-from mmconsistent.workflows.planning import PLANS, default_size, plan_classification, plan_detection
+from mmconsistent.workflows.planning import PLANS, adopt_network, default_size, plan_classification, plan_detection
 from mmconsistent.workflows.time_budget import steps_within
 
 
@@ -60,20 +60,15 @@ def fit(
     join_job(train_options.get("launcher", "none"))
     RunFolder(work_dir).check_free(resume)
 
-    if resume and (work_dir / "config.py").exists():
-        print(f"Continuing with the settings in {work_dir / 'config.py'}.")
-        recipe = load_recipe(
-            read_config(work_dir / "config.py"), work_dir=work_dir, resume=True, cfg_options=cfg_options
-        )
-        hours = None
+    _check(task, labels, image_folder, val_labels, unlabeled_folder)
+    importlib.import_module(f"mmconsistent.{task}")
+    if task == "detection":
+        planned = plan_detection(size, labels, image_folder, val_labels, unlabeled_folder)
     else:
-        _check(task, labels, image_folder, val_labels, unlabeled_folder)
-        importlib.import_module(f"mmconsistent.{task}")
-        if task == "detection":
-            planned = plan_detection(size, labels, image_folder, val_labels, unlabeled_folder)
-        else:
-            planned = plan_classification(size, labels, image_folder, val_labels)
-        recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
+        planned = plan_classification(size, labels, image_folder, val_labels)
+    if train_options.get("init"):
+        adopt_network(planned, Path(train_options["init"]))
+    recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
     runs = [recipe]
     if compare and task == "detection" and recipe.batches.unlabeled > 0:
@@ -81,8 +76,9 @@ def fit(
 
         runs.append(comparison.labeled_only(recipe))
     if hours is not None:
-        print("Timing a few steps to fit the budget.")
-        scale_schedule(recipe, steps_within(hours, runs, started))
+        resumed = resume and (work_dir / "config.py").exists()  # then the steps stay as first planned
+        steps = read_config(work_dir / "config.py").train_cfg.get("max_iters") if resumed else None
+        scale_schedule(recipe, steps or steps_within(hours, runs, started))
         apply_cfg_options(recipe, cfg_options or {})
     if len(runs) > 1:
         comparison.train_and_compare(recipe)

@@ -1,6 +1,7 @@
 """Turning a user's data into an ordinary config: the recipe for the size, adjusted to the data and the hardware."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from mmengine.config import Config
 
-from mmconsistent.data.formats import has_split
+from mmconsistent.data.formats import has_split, read_classification, read_detection
+from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.registry import DATA, build
 from mmconsistent.recipes import scale_schedule
@@ -40,7 +42,7 @@ def plan_detection(size: str, labeled: Path, images: Path | None, val: Path | No
     recipe = read_config(plan.recipe)
     recipe.data.update(root=str(_folder_of(labeled)), percent=100, train=_source(labeled, images))
     if val is not None:
-        recipe.data.val = _source(val, None) | ({"split": "val"} if has_split(val, "val") else {})
+        recipe.data.val = _source(val, _val_images(read_detection, val, images)) | {"split": _val_split(val)}
     if unlabeled is not None:
         recipe.data.unlabeled = {"images": str(unlabeled)}
     data = build(DATA, recipe.data)
@@ -56,6 +58,7 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     plan = PLANS["classification", size]
     recipe = read_config(plan.recipe)
     paths = {"train": data, "train_images": images, "val": val}
+    paths["val_images"] = val and _val_images(read_classification, val, images)
     recipe.data.update(
         {key: str(path) for key, path in paths.items() if path}, root=str(_folder_of(data)), hard_images=0
     )
@@ -75,8 +78,30 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     return recipe
 
 
+def adopt_network(recipe: Config, earlier: Path) -> None:
+    """Give the recipe the network of the model that it starts from, whichever recipe made that."""
+    model = load_checkpoint(earlier)["meta"]["config"]["model"]
+    if "detector" in model and "detector" in recipe.model:
+        recipe.model.detector = model["detector"]
+    elif "backbone" in model and "backbone" in recipe.model:
+        recipe.model.update({key: model.get(key) for key in ("backbone", "grid_pooling", "head")})
+
+
 def _steps(plan: Plan, images: int, batch_size: int) -> int:
     return int(np.clip(round(plan.epochs * images / batch_size, -2), plan.least_steps, plan.most_steps))
+
+
+def _val_split(val: Path) -> str | None:
+    return "val" if has_split(val, "val") else None
+
+
+def _val_images(read: Callable[..., Any], val: Path, images: Path | None) -> Path | None:
+    """As in ``check``: the validation images lie in their own usual place, or else with the training images."""
+    return (
+        None
+        if images is None or any(Path(path).is_file() for path in read(val, split=_val_split(val)).paths)
+        else images
+    )
 
 
 def _source(labels: Path, images: Path | None) -> dict[str, Any]:

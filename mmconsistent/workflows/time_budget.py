@@ -4,6 +4,7 @@ import copy
 import tempfile
 import time
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from mmengine.config import Config
@@ -21,17 +22,21 @@ MARGIN = 0.9
 
 class _Stopwatch(Hook):
     def __init__(self) -> None:
-        self.marks: list[float] = []  # the end of each step
+        self.durations: list[float] = []  # of each step, loading included; a stage's first counts as set-up
+        self.step_ended = self.validating = 0.0
 
     def after_train_iter(self, runner: Any, **_: Any) -> None:
-        self.marks.append(time.monotonic())
+        previous, self.step_ended = self.step_ended, time.monotonic()
+        if runner.train_loop.step.index > 0:
+            self.durations.append(self.step_ended - previous)
 
     def after_val_epoch(self, runner: Any, **_: Any) -> None:
-        self.validated = time.monotonic()
+        self.validating = time.monotonic() - self.step_ended
 
 
 def steps_within(hours: float, recipes: Sequence[Config], started: float) -> int:
     """The steps that each of the recipes can take, in turn, and end ``hours`` after the monotonic time ``started``."""
+    print("Timing a few steps to fit the budget.", flush=True)
     per_step, fixed = 0.0, 0.0
     for recipe in recipes:
         trial, stopwatch = copy.deepcopy(recipe), _Stopwatch()
@@ -42,14 +47,12 @@ def steps_within(hours: float, recipes: Sequence[Config], started: float) -> int
             runner = StepRunner(trial, log_level="ERROR")
             runner.register_hook(stopwatch)
             runner.train()
-        stepping = stopwatch.marks[-1] - stopwatch.marks[0]  # the first step counts as set-up
-        validating = stopwatch.validated - stopwatch.marks[-1]
-        per_step += stepping / (TRIAL_STEPS - 1)
-        fixed += time.monotonic() - trial_started - stepping
+        per_step += fmean(stopwatch.durations)
+        fixed += time.monotonic() - trial_started - sum(stopwatch.durations)
         if recipe.train_cfg.get("max_iters"):  # its interval is scaled with the run
-            fixed += validating * recipe.train_cfg.max_iters / recipe.train_cfg.val_interval
+            fixed += stopwatch.validating * recipe.train_cfg.max_iters / recipe.train_cfg.val_interval
         else:
-            per_step += validating / recipe.train_cfg.val_interval
+            per_step += stopwatch.validating / recipe.train_cfg.val_interval
     spent = time.monotonic() - started + fixed
     steps = min(gather_lists([int(MARGIN * (3600 * hours - spent) / per_step)]))
     if steps < LEAST_STEPS:

@@ -58,10 +58,19 @@ def test_stratified_folds_share_out_each_class():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_hold_out_keeps_rare_classes(seed):
-    detections = boxes_on([*range(40), 3, 7, 8], [0] * 40 + [1, 2, 2])
-    train, val = hold_out(detections, 0.2, seed)
-    assert (len(val), sorted([*train, *val])) == (8, list(range(40)))
+    rare = np.random.default_rng(seed).choice(40, 3, replace=False)
+    detections = boxes_on([*range(40), *rare], [0] * 40 + [1, 2, 2])
+    train, val = hold_out(detections, 0.2)
+    assert sorted([*train, *val]) == list(range(40))
     assert (set(detections.subset(train).labels), set(detections.subset(val).labels)) == ({0, 1, 2}, {0, 2})
+
+
+def test_added_labels_move_no_training_image_into_validation():
+    detections = boxes_on(list(range(500)), [index % 3 for index in range(500)])
+    val = hold_out(detections, 0.2)[1]
+    assert 80 < len(val) < 120
+    for count in (10, 100, 450):
+        assert not set(hold_out(detections.subset(range(count)), 0.2)[0]) & set(val)
 
 
 def test_hold_out_needs_an_image_to_spare():

@@ -40,7 +40,8 @@ def train(tmp_path, model, dataloader, **more):
 def test_the_head_assigner_and_backbone_fit_a_plain_detector(scenes, tmp_path):
     detector = copy.deepcopy(read_config("demo").model.detector)
     detector.update(data_preprocessor=PREPROCESSOR)
-    detector.neck.in_channels, detector.bbox_head.num_classes = [32, 48], 10
+    detector.neck.in_channels = [32, 48]
+    detector.bbox_head.update(in_channels=32, num_classes=10)
     loader = {
         "batch_size": 2,
         "sampler": {"type": "InfiniteSampler"},

@@ -138,6 +138,11 @@ def test_an_earlier_model_that_does_not_fit_is_refused(scenes, detection_run, tm
         quick_runner(scenes, tmp_path, {"model.detector.bbox_head.alignment": "none"}, init=detection_run).train()
 
 
+def test_an_earlier_model_whose_boxes_would_change_size_is_refused(scenes, detection_run, tmp_path):
+    with pytest.raises(UserError, match=r"anchor_scale: 3.0 -> 6"):
+        quick_runner(scenes, tmp_path, {"model.detector.bbox_head.anchor_scale": 6}, init=detection_run).train()
+
+
 def test_teacher_and_student_both_learn(scenes, tmp_path):
     labels = {"labels": "annotations/instances_val.json"}
     settings = {

@@ -57,6 +57,10 @@ def test_no_shipped_config_inherits_more_than_two_levels():
         ("optim_wrapper.optimizer.lr", "fast", "lr takes a number"),
         ("batches.labeled", 2.5, "labeled takes a whole number"),
         ("data.keep_empty", "no", "keep_empty takes True or False"),
+        ("batches.views.short_side", 96, "takes a list"),
+        ("lr_schedule.milestone_steps", 1, "takes a list"),
+        ("optim_wrapper.optimizer.lr", -1, "Invalid learning rate"),
+        ("model.detector.bbox_head.norm_groups", 7, "divisible"),
         ("data.percent", 100, "no unlabelled images"),
     ],
 )

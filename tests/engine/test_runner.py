@@ -1,5 +1,6 @@
 import json
 import math
+import multiprocessing
 import shutil
 import signal
 
@@ -12,6 +13,7 @@ from mmconsistent.cli.main import main
 from mmconsistent.engine import checkpoint as checkpoints
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import plain_settings, read_config
+from mmconsistent.engine.loading import prefetch
 from mmconsistent.engine.loop import RunStopped
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
@@ -97,6 +99,21 @@ def test_resume_refuses_another_run_by_name(scenes, detection_run, tmp_path, cha
     with pytest.raises(UserError, match=f"Cannot resume.*{message}"):
         quick_runner(scenes, tmp_path, change, resume=True).train()
     assert (tmp_path / "config.py").read_text() == (detection_run / "config.py").read_text()
+
+
+def test_resume_gives_each_parameter_its_own_moments_when_the_groups_change(scenes, detection_run, tmp_path):
+    copy_of_run(detection_run, tmp_path, 3)
+    quick_runner(scenes, tmp_path, {"optim_wrapper.lr_factors.backbone": 0.5}, resume=True).train()
+    regrouped, usual = (
+        load_checkpoint(run / "step_4.pth")["updater"]["optimizer"] for run in (tmp_path, detection_run)
+    )
+    torch.testing.assert_close(regrouped, usual)
+
+
+def test_a_fault_in_a_worker_leaves_no_worker_running():
+    with pytest.raises(ZeroDivisionError) as _kept_alive:
+        list(prefetch(lambda number: 1 / number, range(9), workers=1))
+    assert not multiprocessing.active_children()
 
 
 def test_resume_takes_a_named_checkpoint_as_mmdetections_script_passes_it(scenes, detection_run, tmp_path):

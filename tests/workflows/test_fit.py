@@ -61,14 +61,26 @@ def test_the_report_is_one_page_in_which_names_stay_text(fitted):
     assert page.index(metrics["verdict"][:30]) < page.index("<table")
 
 
-def test_fit_refuses_a_used_folder_and_resumes_from_its_config(fitted):
+def test_fit_refuses_a_used_folder_and_resumes_only_the_same_run(fitted):
     root, metrics = fitted
     with pytest.raises(UserError, match="already holds a run"):
         mmconsistent.fit("detection", root / "labels", work_dir=root / "run", **OFFLINE)
-    assert (
-        mmconsistent.fit("detection", root / "labels", work_dir=root / "run", resume=True)["comparison"]
-        == metrics["comparison"]
+    again = {"unlabeled": root / "photos", "work_dir": root / "run", "resume": True, **OFFLINE}
+    with pytest.raises(UserError, match="seed changed"):
+        mmconsistent.fit("detection", root / "labels", seed=7, **again)
+    assert mmconsistent.fit("detection", root / "labels", **again)["comparison"] == metrics["comparison"]
+
+
+def test_fit_takes_over_an_earlier_models_network_and_finds_validation_images(detection_run, scenes, tmp_path):
+    for split in ("train", "val"):
+        shutil.copytree(scenes / split, tmp_path / "pictures", dirs_exist_ok=True)
+        shutil.copy(scenes / f"annotations/instances_{split}.json", tmp_path / f"{split[0]}.json")
+    paths = {"val": tmp_path / "v.json", "images": tmp_path / "pictures", "work_dir": tmp_path / "run"}
+    metrics = mmconsistent.fit(
+        "detection", tmp_path / "t.json", **paths, init=detection_run, size="tiny", max_iters=1, image_size=64
     )
+    assert "5 validation images" in metrics["data"]
+    assert read_config(tmp_path / "run/config.py").model.detector.bbox_head.anchor_scale == 3
 
 
 def test_best_is_the_better_model_also_after_a_resume(scenes, tmp_path, monkeypatch):
@@ -78,6 +90,10 @@ def test_best_is_the_better_model_also_after_a_resume(scenes, tmp_path, monkeypa
         assert_same_weights(
             tmp_path / "best.pth", tmp_path / ("labeled_only/step_4.pth" if value < 0 else "step_4.pth")
         )
+        before = (tmp_path / "best.pth").read_bytes()
+        with pytest.raises(UserError, match="Cannot resume"):
+            comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=True, seed=1))
+        assert (tmp_path / "best.pth").read_bytes() == before
 
 
 @pytest.mark.parametrize(

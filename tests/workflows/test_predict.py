@@ -32,7 +32,7 @@ def photos(scenes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "out"), [("coco", "p.json"), ("csv", "p.csv"), ("yolo", "p"), ("voc", "p"), ("coco", "p")]
+    ("format", "out"), [("coco", "p.json"), ("csv", "p.csv"), ("yolo", "p"), ("voc", "p"), ("coco", "p"), ("csv", "p")]
 )
 def test_predictions_read_back_as_labels(model, photos, tmp_path, format, out):
     predictions = mmconsistent.predict(model, photos, tmp_path / out, format=format, draw=True)

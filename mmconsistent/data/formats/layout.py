@@ -140,7 +140,8 @@ def _voc_tree(folder: Path) -> Sources:
 
 
 def _tables(folder: Path) -> Sources:
-    files = _label_files(folder, ".csv", ".tsv")
+    # `predict` writes its ranking beside the labels.
+    files = [file for file in _label_files(folder, ".csv", ".tsv") if not file.name.endswith("label_next.csv")]
     readable = {}
     for file in files:
         try:
