@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from mmconsistent import __version__
 from mmconsistent.errors import UserError
 
-COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "report")
+COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "sweep", "report")
 
 
 def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:

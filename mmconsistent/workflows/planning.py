@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 PLANS = {
-    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 600, 1000),
+    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 600, 800),
     ("detection", "base"): Plan("consistent_teacher_base", 300, 4000, 40_000),
     ("classification", "tiny"): Plan("cassava_ce_tiny", 10, 100, 1000),
     ("classification", "base"): Plan("cassava_ce", 20, 300, 20_000),

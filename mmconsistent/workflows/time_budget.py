@@ -1,16 +1,17 @@
-"""How many steps fit into a number of hours, found by timing a short trial."""
+"""What a run costs, and how many steps fit into a number of hours, found by timing a short trial."""
 
 import copy
 import tempfile
 import time
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 from mmengine.hooks import Hook
 
 from mmconsistent.engine.distributed import gather_lists
+from mmconsistent.engine.loop import LoopSettings
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import scale_schedule
@@ -34,26 +35,35 @@ class _Stopwatch(Hook):
         self.validating = time.monotonic() - self.step_ended
 
 
+class Cost(NamedTuple):
+    """In seconds."""
+
+    per_step: float
+    fixed: float
+
+
+def measure_cost(recipe: Config) -> Cost:
+    trial, stopwatch = copy.deepcopy(recipe), _Stopwatch()
+    scale_schedule(trial, TRIAL_STEPS)  # the same mix of stages and phases as the real run
+    trial.resume = False
+    with tempfile.TemporaryDirectory() as trial.work_dir:
+        started = time.monotonic()
+        runner = StepRunner(trial, log_level="ERROR")
+        runner.register_hook(stopwatch)
+        runner.train()
+    per_step, fixed = fmean(stopwatch.durations), time.monotonic() - started - sum(stopwatch.durations)
+    settings = LoopSettings(**recipe.train_cfg)
+    if settings.max_iters:  # the interval is scaled with the run, so the number of validations stays
+        return Cost(per_step, fixed + stopwatch.validating * settings.max_iters / settings.val_interval)
+    return Cost(per_step + stopwatch.validating / settings.val_interval, fixed)
+
+
 def steps_within(hours: float, recipes: Sequence[Config], started: float) -> int:
     """The steps that each of the recipes can take, in turn, and end ``hours`` after the monotonic time ``started``."""
     print("Timing a few steps to fit the budget.", flush=True)
-    per_step, fixed = 0.0, 0.0
-    for recipe in recipes:
-        trial, stopwatch = copy.deepcopy(recipe), _Stopwatch()
-        scale_schedule(trial, TRIAL_STEPS)  # the same mix of stages and phases as the real run
-        trial.resume = False
-        with tempfile.TemporaryDirectory() as trial.work_dir:
-            trial_started = time.monotonic()
-            runner = StepRunner(trial, log_level="ERROR")
-            runner.register_hook(stopwatch)
-            runner.train()
-        per_step += fmean(stopwatch.durations)
-        fixed += time.monotonic() - trial_started - sum(stopwatch.durations)
-        if recipe.train_cfg.get("max_iters"):  # its interval is scaled with the run
-            fixed += stopwatch.validating * recipe.train_cfg.max_iters / recipe.train_cfg.val_interval
-        else:
-            per_step += stopwatch.validating / recipe.train_cfg.val_interval
-    spent = time.monotonic() - started + fixed
+    costs = [measure_cost(recipe) for recipe in recipes]
+    per_step = sum(cost.per_step for cost in costs)
+    spent = time.monotonic() - started + sum(cost.fixed for cost in costs)
     steps = min(gather_lists([int(MARGIN * (3600 * hours - spent) / per_step)]))
     if steps < LEAST_STEPS:
         needed = (spent + LEAST_STEPS * per_step / MARGIN) / 3600

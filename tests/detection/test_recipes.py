@@ -19,7 +19,9 @@ from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.helpers import finish, quick_arguments, quick_runner, start
 
 DETECTION_CONFIGS = [
-    name for name, path in shipped_configs().items() if "teacher" in name or name.startswith(("labeled", "demo"))
+    name
+    for name, path in shipped_configs().items()
+    if "teacher" in name or name.startswith(("labeled", "demo", "ablation"))
 ]
 
 

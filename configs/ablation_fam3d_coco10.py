@@ -1,0 +1,7 @@
+# Mean Teacher with ASA and alignment across positions and levels. Not run at full scale.
+_base_ = "_base_/consistent_teacher.py"
+
+model = dict(
+    detector=dict(bbox_head=dict(alignment="3d")),
+    pseudo_filter=dict(type="FixedThreshold", threshold=0.5),
+)
