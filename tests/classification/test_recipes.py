@@ -30,9 +30,11 @@ from tests.classification.leaves import CLASSES, assert_same_weights, small_reci
 CONFIGS = [name for name in shipped_configs() if name.startswith(("cassava_ce", "cassava_vit", "cassava_linear"))]
 
 
-def classifier(name="test_efficientnet", **settings):
+def classifier(name="test_efficientnet", timm_args=None, **settings):
     torch.manual_seed(0)
-    return Classifier(CLASSES, {"type": "TimmBackbone", "name": name, "weights": None}, **settings)
+    return Classifier(
+        CLASSES, {"type": "TimmBackbone", "name": name, "weights": None, "timm_args": timm_args}, **settings
+    )
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,22 @@ def test_every_config_trains(name, leaves, tmp_path):
     steps = [record for record in read_history(tmp_path) if "train" in record]
     assert [record["stage"] for record in steps] == list(config.stages)
     assert all(math.isfinite(record["train"]["loss"]) and record["train"]["grad_norm"] > 0 for record in steps)
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("cassava_vit", {"stages.finetune.model.encoder": "full", "model.weigh_classes": True}),
+        ("cassava_vit", {"stages.finetune.model.encoder": "frozen", "model.head": None}),
+        ("cassava_vit", {"stages.finetune.model.encoder": "frozen", "model.backbone.new_positions.image_size": 32}),
+        ("cassava_vit", {"batches.augment.source_scale": 1.333, "batches.augment.cutout": None}),
+        ("cassava_ce", {"batches.augment": None, "model.grid_pooling.cells": 2, "optim_wrapper.dtype": "bfloat16"}),
+    ],
+)
+def test_documented_options_train(name, options, leaves, tmp_path):
+    train(small_recipe(name, leaves, tmp_path, 1, **options))
+    assert read_history(tmp_path)[0]["train"]["grad_norm"] > 0
 
 
 def test_a_run_learns_and_records_every_score(run):
@@ -150,9 +168,11 @@ def test_stored_features_need_a_frozen_encoder(leaves):
         FeatureBatches(ClassificationData(str(leaves), 32), 0, 8).prepare(classifier())
 
 
-@pytest.mark.parametrize(("name", "grid_pooling"), [("test_resnet", {"channels": 8}), ("test_vit", None)])
-def test_onnx_gives_the_same_logits_at_another_batch_and_size(name, grid_pooling, tmp_path):
-    model = classifier(name, grid_pooling=grid_pooling, head={"batch_norm": True}).eval()
+@pytest.mark.parametrize(
+    ("name", "timm_args", "grid_pooling"), [("test_resnet", None, {"channels": 8}), ("test_vit", {"depth": 1}, None)]
+)
+def test_onnx_gives_the_same_logits_at_another_batch_and_size(name, timm_args, grid_pooling, tmp_path):
+    model = classifier(name, timm_args, grid_pooling=grid_pooling, head={"batch_norm": True}).eval()
     model.logit_shift.normal_()
     shapes = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
     example = 255 * torch.rand(2, 3, 128, 128)

@@ -11,9 +11,9 @@ import torch
 from mmengine.hooks import Hook
 
 from mmconsistent.classification import ClassifierPredictor
-from mmconsistent.contrastive import BoxData, UnlabeledBatches, UnlabeledData
+from mmconsistent.contrastive import BoxData, ContrastiveData, UnlabeledBatches, UnlabeledData
 from mmconsistent.data.formats import read_detection
-from mmconsistent.data.splits import draw_fold
+from mmconsistent.data.splits import draw_fold, hold_out
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import read_config, shipped_configs
 from mmconsistent.engine.runner import StepRunner
@@ -111,15 +111,24 @@ def test_each_stage_takes_the_encoder_as_it_was_and_the_last_leaves_it_alone(lea
 @pytest.mark.parametrize("name", ["cassava_supcon_tiny", "cassava_tsc_tiny"])
 def test_contrastive_recipes_learn(name, leaves, tmp_path):
     options = {"stages.classifier.epochs": 2, "stages.classifier.optim_wrapper.optimizer.lr": 0.02}
+    options["optim_wrapper.lr_factors.backbone"] = 1  # this backbone starts untrained
     metrics = train(small_recipe(name, leaves, tmp_path, 70, **options, **{"train_cfg.log_interval": 1}))
     assert metrics["accuracy"] == 1
     losses = [record["train"]["loss"] for record in read_history(tmp_path) if record["stage"] in ("supcon", "tsc")]
     assert np.mean(losses[-5:]) < np.mean(losses[:5])
     assert not [record for record in read_history(tmp_path) if "warning" in record]
-    rng = np.random.default_rng(9)
+    val = ContrastiveData(str(leaves), 32).val_set
     predictor = ClassifierPredictor([load_checkpoint(tmp_path)])
     assert predictor.classes == CLASSES
-    assert predictor.probabilities([np.array(leaf(label, rng)) for label in range(3)]).argmax(1).tolist() == [0, 1, 2]
+    assert predictor.probabilities([val.read(index) for index in range(7)]).argmax(1).tolist() == val.labels.tolist()
+
+
+def test_the_cassava_recipe_trains_with_every_switch_the_other_way(leaves, tmp_path):
+    off = dict.fromkeys(["batches.subclusters", "batches.augment", "model.grid_pooling"])
+    off |= {"stages.classifier.batches.smote": False, "stages.classifier.batches.soft_labels": True}
+    off |= {"batches.sampling": "natural", "data.hard_images": 0, "optim_wrapper.dtype": "bfloat16"}
+    assert "hard_accuracy" not in train(small_recipe("cassava_supcon", leaves, tmp_path, 3, **off))
+    assert [record["train"]["grad_norm"] > 0 for record in read_history(tmp_path) if "train" in record] == [True] * 3
 
 
 def test_a_collapse_reaches_the_user(leaves, tmp_path):
@@ -160,7 +169,8 @@ def test_boxes_come_from_the_detectors_labelled_fold_alone(boxes):
 
 def test_boxes_without_a_validation_split_hold_out_whole_photos(boxes):
     data = BoxData(str(boxes), 32, train="annotations/instances_train.json")
-    assert (len(data.train_set), len(data.val_set)) == (64, 16)
+    held_out = hold_out(read_detection(boxes), 0.2)[1]
+    assert (len(data.train_set), len(data.val_set)) == (80 - 2 * len(held_out), 2 * len(held_out))
     assert not set(data.train_set.paths) & set(data.val_set.paths)
 
 

@@ -55,7 +55,7 @@ def test_few_targets_are_a_regular_simplex(count, width):
 
 
 def test_six_targets_in_three_dimensions_become_an_octahedron():
-    targets = uniform_targets(6, 3, steps=3000)
+    targets = uniform_targets(6, 3)
     assert (targets @ targets.T).sort().values.tolist() == [pytest.approx([-1, 0, 0, 0, 0, 1], abs=0.01)] * 6
 
 
