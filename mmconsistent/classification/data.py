@@ -14,7 +14,7 @@ from mmconsistent.classification.submission import read_label_numbers
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_classification
-from mmconsistent.data.splits import split_hash, stratified_fold
+from mmconsistent.data.splits import hold_out, split_hash, stratified_fold
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.errors import UserError
@@ -32,7 +32,8 @@ class ClassificationData(TaskData):
             named ``val_split``, and if there is none, holds out a stratified fold.
         train_images, val_images: The folders of the images, where they are not in a usual place.
         val_split: "test" scores the test part instead of the validation part.
-        folds, fold: The fold to hold out, counted from 0.
+        folds, fold: The fold to hold out, counted from 0. ``folds=None`` holds out about a fifth by file name instead,
+            which stays put when images are added.
         hard_images: This many of the most blurred or overexposed training images, at most 5%, become the hard set.
         hard_list: A text file that names further training images for it, such as occluded ones, one a line.
         drop_val_copies: Whether to search the training images for copies of validation images and leave those out.
@@ -51,7 +52,7 @@ class ClassificationData(TaskData):
         train_images: str | None = None,
         val_images: str | None = None,
         val_split: str = "val",
-        folds: int = 5,
+        folds: int | None = 5,
         fold: int = 0,
         hard_images: int = 0,
         hard_list: str | None = None,
@@ -144,7 +145,9 @@ class ClassificationData(TaskData):
         labelled = self._read(self.train, self.train_images, None)
         if self._has_val:
             return labelled, labelled.subset([])
-        kept, held_out = stratified_fold(labelled.labels, self.folds, self.fold)
+        kept, held_out = (
+            hold_out(labelled) if self.folds is None else stratified_fold(labelled.labels, self.folds, self.fold)
+        )
         return labelled.subset(kept), labelled.subset(held_out)
 
     @cached_property

@@ -10,8 +10,6 @@ from mmconsistent.data.formats import read_detection
 from mmconsistent.data.splits import draw_fold, hold_out
 from mmconsistent.engine.registry import DATA
 
-_VAL_SHARE = 0.2  # the detector's, so that both draw their fold from the same images
-
 
 @DATA.register_module()
 class ContrastiveData(ClassificationData):
@@ -64,7 +62,7 @@ class BoxData(ContrastiveData):
         photos = self._read_boxes(self.train, self.train_images, None)
         held_out = photos.subset([])
         if not self._has_val:
-            photos, held_out = (photos.subset(part) for part in hold_out(photos, _VAL_SHARE))
+            photos, held_out = (photos.subset(part) for part in hold_out(photos))
         labelled = photos.subset(draw_fold(len(photos), self.percent, self.fold))
         return ClassificationSet.from_boxes(labelled), ClassificationSet.from_boxes(held_out)
 

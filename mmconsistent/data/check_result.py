@@ -77,8 +77,9 @@ class CheckResult:
     def _problem_lines(self) -> Iterator[str]:
         seen: Counter[tuple[str, str]] = Counter()
         for problem in sorted(self.problems, key=lambda problem: (problem.severity, problem.file)):
-            seen[problem.severity, problem.message] += 1
-            if seen[problem.severity, problem.message] <= _SAME_MESSAGE_LIMIT:
+            kind = problem.severity, problem.message.partition(", as ")[0]  # without the name of a file's twin
+            seen[kind] += 1
+            if seen[kind] <= _SAME_MESSAGE_LIMIT:
                 yield f"{problem.severity}: {_short_path(problem.file)}: {problem.message}"
         for (severity, message), times in seen.items():
             if times > _SAME_MESSAGE_LIMIT:

@@ -49,7 +49,7 @@ def stratified_fold(labels: ArrayLike, folds: int, fold: int, seed: int = 0) -> 
     return np.setdiff1d(np.arange(len(labels)), val), val
 
 
-def hold_out(labelled: DetectionSet | ClassificationSet, share: float) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(labelled: DetectionSet | ClassificationSet, share: float = 0.2) -> tuple[np.ndarray, np.ndarray]:
     """Sorted training and validation positions, with about ``share`` of the images in validation.
 
     An image's file name decides its side. So when labels are added, no image that an earlier model trained on moves

@@ -17,8 +17,6 @@ from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA, call_with_settings
 from mmconsistent.errors import UserError
 
-VAL_SHARE = 0.2
-
 
 class Source(NamedTuple):
     """Paths below the data root, or absolute. ``labels`` is in any format that ``read_detection`` reads."""
@@ -41,7 +39,7 @@ class DetectionData(TaskData):
 
     Args:
         image_size, short_side: At test time an image is resized to fit these two. No ``short_side`` means a square.
-        train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, a fifth
+        train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, about a fifth
             of the training images is held out.
         unlabeled: A ``Source`` of further images; its labels only list them.
         percent, fold: The share of ``train`` that keeps its labels, and the seed of that draw. The rest is unlabelled.
@@ -136,7 +134,7 @@ class DetectionData(TaskData):
         train = self._read("train")
         if self._has_val:
             return train, train.subset([])
-        kept, held_out = hold_out(train, VAL_SHARE)
+        kept, held_out = hold_out(train)
         return train.subset(kept), train.subset(held_out)
 
     @cached_property

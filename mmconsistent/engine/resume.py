@@ -20,7 +20,7 @@ _MEANING_KEYS = ("anchor_scale", "strides", "padding", "mean", "std")
 
 def check_same_meaning(earlier: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
     """Refuse to start from a model, given by its ``meta``, whose weights would load and then mean something else."""
-    if earlier["task"] != meta["task"]:
+    if (earlier["task"] == "detection") != (meta["task"] == "detection"):
         raise UserError(f"The earlier model is a {earlier['task']} model. Use --backbone for its backbone.")
     changes = changed_settings(earlier["config"]["model"], meta["config"]["model"], "model.")
     if clashes := [line for line in changes if line.partition(":")[0].rpartition(".")[2] in _MEANING_KEYS]:

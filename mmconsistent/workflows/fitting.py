@@ -1,6 +1,5 @@
 """From a user's folders to a trained model: check the data, write a config, train it."""
 
-import importlib
 import tempfile
 import time
 from collections.abc import Mapping
@@ -61,7 +60,6 @@ def fit(
     RunFolder(work_dir).check_free(resume)
 
     _check(task, labels, image_folder, val_labels, unlabeled_folder)
-    importlib.import_module(f"mmconsistent.{task}")
     if task == "detection":
         planned = plan_detection(size, labels, image_folder, val_labels, unlabeled_folder)
     else:

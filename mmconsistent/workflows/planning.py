@@ -15,6 +15,7 @@ from mmconsistent.engine.config import read_config
 from mmconsistent.engine.registry import DATA, build
 from mmconsistent.recipes import scale_schedule
 
+LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
 SMALL_GPU_BYTES = 14 * 2**30
 
 
@@ -28,8 +29,8 @@ class Plan(NamedTuple):
 PLANS = {
     ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 600, 800),
     ("detection", "base"): Plan("consistent_teacher_base", 300, 4000, 40_000),
-    ("classification", "tiny"): Plan("cassava_ce_tiny", 10, 100, 1000),
-    ("classification", "base"): Plan("cassava_ce", 20, 300, 20_000),
+    ("classification", "tiny"): Plan("cassava_supcon_tiny", 5, 100, 600),
+    ("classification", "base"): Plan("cassava_supcon", 20, 300, 20_000),
 }
 
 
@@ -60,8 +61,10 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     paths = {"train": data, "train_images": images, "val": val}
     paths["val_images"] = val and _val_images(read_classification, val, images)
     recipe.data.update(
-        {key: str(path) for key, path in paths.items() if path}, root=str(_folder_of(data)), hard_images=0
+        {key: str(path) for key, path in paths.items() if path}, root=str(_folder_of(data)), hard_images=0, folds=None
     )
+    recipe.batches.pop("subclusters", None)  # this and the cutout along leaf veins are for cassava
+    recipe.batches.augment.pop("cutout", None)
     count, batches = len(build(DATA, recipe.data).train_set), recipe.batches
 
     # A small set takes smaller batches, at a rate that falls with the square root.
@@ -70,7 +73,8 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     batches.update(batch_size=batch_size, micro_batches=max(1, round(batches.micro_batches * share)))
     recipe.optim_wrapper.optimizer.lr *= math.sqrt(share)
 
-    image_stages = [stage for stage in recipe.stages.values() if "batches" not in stage]
+    *image_stages, classifier = recipe.stages.values()
+    classifier.epochs = max(classifier.epochs, LEAST_CLASSIFIER_STEPS // max(1, count // classifier.batches.batch_size))
     epochs = _steps(plan, count, batch_size) / max(1, count // batch_size)
     factor = epochs / sum(stage.epochs for stage in image_stages)
     for stage in image_stages:
