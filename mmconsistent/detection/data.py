@@ -39,8 +39,8 @@ class DetectionData(TaskData):
 
     Args:
         image_size, short_side: At test time an image is resized to fit these two. No ``short_side`` means a square.
-        train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, about a fifth
-            of the training images is held out.
+        train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, about a
+            fifth of the training images is held out.
         unlabeled: A ``Source`` of further images; its labels only list them.
         percent, fold: The share of ``train`` that keeps its labels, and the seed of that draw. The rest is unlabelled.
         keep_empty: Whether labelled images without boxes are trained on, as background.

@@ -1,10 +1,11 @@
 """From a user's folders to a trained model: check the data, write a config, train it."""
 
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from mmengine.dist import is_main_process
 
 from mmconsistent.data.checks import check_path, write_contact_sheet
 from mmconsistent.data.images import StrPath
@@ -59,7 +60,7 @@ def fit(
     join_job(train_options.get("launcher", "none"))
     RunFolder(work_dir).check_free(resume)
 
-    _check(task, labels, image_folder, val_labels, unlabeled_folder)
+    _check(task, labels, image_folder, val_labels, unlabeled_folder, work_dir)
     if task == "detection":
         planned = plan_detection(size, labels, image_folder, val_labels, unlabeled_folder)
     else:
@@ -85,14 +86,17 @@ def fit(
     return read_metrics(work_dir)
 
 
-def _check(task: str, labels: Path, images: Path | None, val: Path | None, unlabeled: Path | None) -> None:
+def _check(
+    task: str, labels: Path, images: Path | None, val: Path | None, unlabeled: Path | None, work_dir: Path
+) -> None:
     result = check_path(labels, images, val, unlabeled)
     if result.is_detection != (task == "detection"):
         raise UserError(
             f"{labels} holds no {task} labels. Use `fit {'detection' if result.is_detection else 'classification'}`."
         )
     print(result.summary(), flush=True)
+    sheet = work_dir / "contact-sheet.jpg"
+    if is_main_process() and write_contact_sheet(result, sheet):
+        print(f"Contact sheet: {sheet}", flush=True)
     if result.errors:
-        sheet = Path(tempfile.mkdtemp(prefix="mmconsistent-"), "contact-sheet.jpg")
-        shown = f" Contact sheet: {sheet}" if write_contact_sheet(result, sheet) else ""
-        raise UserError(f"The data has errors, listed above, so nothing was trained.{shown}")
+        raise UserError("The data has errors, listed above, so nothing was trained.")

@@ -47,6 +47,22 @@ def test_a_graph_that_onnx_runtime_does_not_reproduce_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_network_tied_to_its_size_gets_a_fixed_one(tmp_path):
+    class Tied(torch.nn.Linear):
+        def forward(self, images):
+            return (super().forward(images.flatten(1)),)
+
+    assert "any batch of 32 × 32" in write_onnx(
+        Tied(3 * 32 * 32, 2), {"out": {0: "batch"}}, 32, {}, tmp_path / "m.onnx"
+    )
+    assert [axis.dim_value for axis in onnx.load(tmp_path / "m.onnx").graph.input[0].type.tensor_type.shape.dim] == [
+        0,
+        3,
+        32,
+        32,
+    ]
+
+
 def test_mmdetections_inference_api_runs_the_exported_teacher(detection_run, scenes, tmp_path):
     from mmdet.apis import DetInferencer, inference_detector, init_detector
 

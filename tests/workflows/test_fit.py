@@ -110,7 +110,7 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
         (root / f"train/train_000{number}.png").unlink()
     assert main(["fit", "detection", "--labeled", str(root), "--work-dir", str(tmp_path / "run")]) == 2
     assert capsys.readouterr().out.count("missing") == 2
-    assert not (tmp_path / "run").exists()
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["contact-sheet.jpg"]
 
 
 def test_the_plan_follows_the_data(scenes):
