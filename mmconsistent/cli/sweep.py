@@ -1,7 +1,6 @@
 """Train detection configs over labelled percentages and folds, and write the table."""
 
 import argparse
-from pathlib import Path
 
 from mmconsistent.cli.options import TRAIN_OPTIONS, add_train_options, chosen
 
@@ -22,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from mmconsistent.workflows.sweeping import Sweep
 
     options = chosen(args, (*TRAIN_OPTIONS, "configs", "percents", "folds", "backbones", "ranks"))
-    sweep = Sweep(**options | {"work_dir": Path(args.work_dir)})
+    sweep = Sweep(**options)
     if args.only == "slurm":
         print(f"Submit it with: sbatch --partition PARTITION {sweep.write_slurm_array()}")
         return 0

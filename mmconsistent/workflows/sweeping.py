@@ -62,19 +62,20 @@ class Sweep:
         configs: Sequence[str],
         percents: Sequence[float],
         folds: Sequence[int],
-        work_dir: Path,
+        work_dir: str | Path,
         backbones: Sequence[str] = (),
         ranks: int = 1,
         cfg_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.folder, self.ranks, self.jobs = work_dir.absolute(), ranks, []
-        swaps = backbones or [options.get("backbone")]
+        self.folder, self.ranks, self.jobs = Path(work_dir).absolute(), ranks, []
+        backbone_option = options.pop("backbone", None)
+        swaps = backbones or [backbone_option]
         for config, backbone, percent, fold in product(configs, swaps, percents, folds):
             row = Path(config).stem + (f"+{Path(backbone).name}" if backbones else "")
             folder = self.folder / row / f"percent{percent:g}_fold{fold}".replace(".", "p")
             split = {**(cfg_options or {}), "data.percent": percent, "data.fold": fold}
-            recipe = load_recipe(config, **options | {"backbone": backbone}, work_dir=folder, cfg_options=split)
+            recipe = load_recipe(config, backbone=backbone, work_dir=folder, cfg_options=split, **options)
             check_top_level(recipe)
             if recipe.data.type != "DetectionData":
                 raise UserError(f"A sweep takes detection configs, which {config} is not.")
