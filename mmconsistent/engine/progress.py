@@ -35,13 +35,13 @@ class ProgressHook(Hook):
         loop, done = runner.train_loop, runner.iter + 1
         for name, value in outputs.items():
             self._recent[name].append(value)
+        seconds = (time.monotonic() - self._timed_from[1]) / (done - self._timed_from[0])
+        if loop.step.index == 0 or done == self._first_step + 1:  # a stage's first step pays for its set-up
+            self._timed_from = (done, time.monotonic())
         if done % loop.settings.log_interval and done not in (self._first_step + 1, loop.stage.steps.stop):
             return
         means = {name: fmean(values) for name, values in self._recent.items()}
         self._recent.clear()
-        seconds = (time.monotonic() - self._timed_from[1]) / (done - self._timed_from[0])
-        if loop.step.index == 0 or done == self._first_step + 1:  # the first step pays for the set-up
-            self._timed_from = (done, time.monotonic())
         left = timedelta(seconds=round(seconds * (loop.stage.steps.stop - done)))
         scope = " in this stage" if loop.stage is not loop.stages[-1] else ""  # stages differ in speed
         runner.logger.info(

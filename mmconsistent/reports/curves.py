@@ -15,6 +15,7 @@ TITLES = {
     "thresholds": "Pseudo-box threshold of each class",
     "pseudo_boxes": "Pseudo boxes per image, by class",
     "pseudo_boxes_per_image": "Pseudo boxes per image",
+    "unlabeled_weight": "Weight of the unlabelled loss",
     "lr": "Learning rate",
 }
 _LOG_ONLY = ("grad_norm", "threshold", "boxes_per_image", "matched", "coco", "AP75")
