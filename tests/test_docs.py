@@ -52,7 +52,7 @@ def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monk
         for part in nested_dicts(config.model):
             if part.get("type") == "TimmBackbone":
                 part.weights = None
-        return load_recipe(config, **options | {"max_iters": 2, "image_size": 64})
+        return load_recipe(config, **options | {"max_iters": 3, "image_size": 64})
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fitting, "load_recipe", short_and_offline)

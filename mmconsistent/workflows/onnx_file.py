@@ -47,17 +47,17 @@ def write_onnx(
 ) -> str:
     """Export a graph over float RGB images (B, 3, H, W) from 0 to 255, with ``facts`` as JSON in its metadata.
 
-    It is checked at another batch size, and at another image size. A network that fails only the second, as
-    transformers do, gets a fixed size.
+    It is checked at another batch size, and at another image size. A network that fails only the second gets a
+    fixed size.
     """
     graph.eval().requires_grad_(False)
     traced_shape, other_shape = (2, 3, side, side), (3, 3, side // 2 + 45, side + 35)
-    for input_axes, shapes in (
-        ({0: "batch", 2: "height", 3: "width"}, [(1, *traced_shape[1:]), other_shape]),
-        ({0: "batch"}, [(1, *traced_shape[1:]), (3, *traced_shape[1:])]),
-    ):
+    any_size, one_size = {0: "batch", 2: "height", 3: "width"}, {0: "batch"}
+    for convert, input_axes in ((_trace, any_size), (_compile, any_size), (_trace, one_size)):
+        shapes = [(1, *traced_shape[1:]), other_shape if input_axes is any_size else (3, *traced_shape[1:])]
         try:
-            model = _trace(graph, _test_images(traced_shape), {"images": input_axes, **output_axes})
+            model = convert(graph, _test_images(traced_shape), {"images": input_axes, **output_axes})
+            onnx.checker.check_model(model)
             error = _largest_error(model, graph, shapes, pair)
         except Exception as failure:  # ONNX Runtime's errors share no base class
             problem = str(failure).strip().splitlines()[0]
@@ -88,9 +88,22 @@ def _trace(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
             opset_version=OPSET,
             dynamo=False,
         )
-    model = onnx.load_from_string(file.getvalue())
-    onnx.checker.check_model(model)
-    return model
+    return onnx.load_from_string(file.getvalue())
+
+
+def _compile(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
+    """torch's newer exporter. It is slower than tracing, but can resize a transformer's position table."""
+    names, shapes = list(axes), [dict.fromkeys(axes["images"], torch.export.Dim.AUTO)]
+    program: Any = torch.onnx.export(
+        graph,
+        (images,),
+        input_names=names[:1],
+        output_names=names[1:],
+        dynamic_shapes=shapes,
+        dynamo=True,
+        verbose=False,
+    )
+    return program.model_proto
 
 
 def _largest_error(model: onnx.ModelProto, graph: nn.Module, shapes: Sequence[tuple[int, ...]], pair: Pairing) -> float:

@@ -25,6 +25,7 @@ from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.training import evaluate, train
+from mmconsistent.workflows.onnx_file import ClassifierGraph, write_onnx
 from tests.classification.leaves import CLASSES, assert_same_weights, small_recipe, write_folders, write_kaggle
 
 CONFIGS = [name for name in shipped_configs() if name.startswith(("cassava_ce", "cassava_vit", "cassava_linear"))]
@@ -174,10 +175,9 @@ def test_stored_features_need_a_frozen_encoder(leaves):
 def test_onnx_gives_the_same_logits_at_another_batch_and_size(name, timm_args, grid_pooling, tmp_path):
     model = classifier(name, timm_args, grid_pooling=grid_pooling, head={"batch_norm": True}).eval()
     model.logit_shift.normal_()
-    shapes = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
-    example = 255 * torch.rand(2, 3, 128, 128)
-    torch.onnx.export(model, (example,), tmp_path / "model.onnx", dynamo=True, dynamic_shapes=shapes, verbose=False)
+    message = write_onnx(ClassifierGraph(model), ClassifierGraph.OUTPUT_AXES, 128, {}, tmp_path / "model.onnx")
+    assert "any batch and image size" in message
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     images = 255 * torch.rand(3, 3, 192, 192)
-    (logits,) = session.run(None, {"images": images.numpy()})
+    (logits,) = session.run(["logits"], {"images": images.numpy()})
     np.testing.assert_allclose(logits, model.predict_logits(images).detach(), atol=1e-4)

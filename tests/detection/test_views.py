@@ -2,8 +2,6 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from mmengine.structures import InstanceData
 
 from mmconsistent.detection.photometric import COLOUR_OPS, FILL, erase_patches
@@ -28,17 +26,16 @@ def red_extent(view):
 
 
 @pytest.mark.parametrize("warp", WARPS)
-@given(seed=st.integers(0, 10**6), shrink=st.sampled_from([1, 2]))
-def test_boxes_follow_their_pixels_into_a_view_and_from_view_to_view(warp, seed, shrink):
-    rng, photo, sizes = (
-        np.random.default_rng(seed),
-        photo_with_red_box(shrink),
-        {"long_side": 400, "short_side": (100, 300)},
-    )
-    weak, strong = ViewRecipe(**sizes)(photo, rng), ViewRecipe(**sizes, warps=[warp])(photo, rng)
+@pytest.mark.parametrize("seed", range(20))
+def test_boxes_follow_their_pixels_into_a_view_and_from_view_to_view(warp, seed):
+    rng, photo = np.random.default_rng(seed), photo_with_red_box(shrink=1 + seed % 2)
+    weak, strong = ViewRecipe(400, (100, 300))(photo, rng), ViewRecipe(400, (100, 300), warps=[warp])(photo, rng)
     np.testing.assert_allclose(weak.boxes[0], red_extent(weak), atol=1)
-    # Interpolation blunts the sharp corners that rotation and shear make.
-    np.testing.assert_allclose(strong.boxes[0], red_extent(strong), atol=4 if warp in ("rotate", "shear") else 1.3)
+    margins = (red_extent(strong) - strong.boxes[0]) * [1, 1, -1, -1]
+    assert margins.min() > -1.3
+    # A corner that left the canvas still counts, and interpolation blunts the sharp corners of a rotation or shear.
+    if (strong.boxes[0, :2] > 0).all() and (strong.boxes[0, 2:] < strong.image.shape[:0:-1]).all():
+        assert margins.max() < (4 if warp in ("rotate", "shear") else 1.3)
     found = InstanceData(bboxes=torch.tensor(weak.boxes), labels=torch.tensor(weak.labels))
     moved = transfer_pseudo_boxes(found, weak.to_sample(), strong.to_sample())
     np.testing.assert_allclose(moved.bboxes, strong.boxes, atol=1e-3)

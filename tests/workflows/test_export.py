@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -38,12 +39,14 @@ def test_the_baseline_head_exports_too(scenes, tmp_path):
 
 
 def test_a_graph_that_onnx_runtime_does_not_reproduce_is_not_written(tmp_path):
-    class RemembersItsInput(torch.nn.Module):
+    class CountsItsCalls(torch.nn.Module):
+        calls = itertools.count(1)
+
         def forward(self, images):
-            return (images * 0 + images.flatten()[-1].item(),)
+            return (images * next(self.calls),)
 
     with pytest.raises(UserError, match="differs from PyTorch"):
-        write_onnx(RemembersItsInput(), {"out": {0: "batch"}}, 32, {}, tmp_path / "model.onnx")
+        write_onnx(CountsItsCalls(), {"out": {0: "batch"}}, 32, {}, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 
