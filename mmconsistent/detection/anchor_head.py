@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmconsistent.detection.alignment import cell_grid
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels
+from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.errors import UserError
 
@@ -52,11 +52,9 @@ class IoUAnchorHead(DenseHead):
         logits, deltas, priors = [], [], []
         for level, (feature, stride) in enumerate(zip(features, self.strides, strict=True)):
             level_logits, level_deltas, _ = self.run_towers(feature, level)
-            cells = cell_grid(feature)
-            cell_priors = torch.cat([cells, torch.ones_like(cells[:1])]).flatten(1).T * stride
             logits.append(level_logits)
             deltas.append(level_deltas)
-            priors.append(cell_priors[:, None].expand(-1, len(_SHAPES), -1).flatten(0, 1))
+            priors.append(cell_priors(cell_grid(feature), stride)[:, None].expand(-1, len(_SHAPES), -1).flatten(0, 1))
         all_priors = torch.cat(priors)
         boxes = decode_deltas(all_priors[:, :2], self._sides(all_priors), flatten_levels(deltas, 4), dim=2)
         level_sizes = [level_priors.shape[0] for level_priors in priors]

@@ -126,6 +126,11 @@ class DenseHead(nn.Module, ABC):
             raise UserError(f"The head has strides {self.strides}, but the neck gives {len(features)} levels.")
 
 
+def cell_priors(cells: Tensor, stride: int) -> Tensor:
+    """(H × W, 3) x, y and stride in pixels, from one level's ``cell_grid``."""
+    return torch.cat([cells, torch.ones_like(cells[:1])]).flatten(1).T * stride
+
+
 def flatten_levels(maps: Sequence[Tensor], values_per_anchor: int) -> Tensor:
     """(B, anchors × values, H, W) for each level -> (B, N, values)."""
     return torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, values_per_anchor) for level in maps], 1)

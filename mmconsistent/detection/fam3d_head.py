@@ -11,7 +11,7 @@ from torch import Tensor
 from mmconsistent.detection.alignment import align_boxes, cell_grid, resize_like
 from mmconsistent.detection.asa import ASAAssigner
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels, normal_conv
+from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels, normal_conv
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
 
@@ -72,7 +72,7 @@ class FAM3DHead(DenseHead):
             cells = cell_grid(feature)
             logits.append(level_logits)
             box_maps.append(decode_deltas(cells, self.anchor_scale, deltas, dim=1))
-            priors.append(torch.cat([cells, torch.ones_like(cells[:1])]).flatten(1).T * stride)
+            priors.append(cell_priors(cells, stride))
             if self.alignment != "none":
                 reduced.append(self.reduce(torch.cat(tower_layers, 1)).relu())
         if self.alignment != "none":
