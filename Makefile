@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint test test-kills
 
 setup: .venv/installed
 
@@ -23,3 +23,6 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+
+test-kills: setup
+	ALL_KILLS=1 $(BIN)/pytest tests/faults/test_interruptions.py -k test_kill_9 --quiet

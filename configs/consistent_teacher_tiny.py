@@ -10,7 +10,9 @@ batches = dict(
     labeled=4,
     unlabeled=4,
     views=dict(long_side=256, short_side=(256, 256), min_visible=0.3),
-    labeled_view=dict(colour=True, warps=("zoom",)),
+    labeled_view=dict(
+        colour=("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness"), warps=("zoom",)
+    ),
     weak_view=dict(),
     strong_view=dict(colour=True, warps=("zoom",), erase=True),
 )
@@ -19,19 +21,20 @@ model = dict(
     type="ConsistentTeacher",
     detector=dict(
         type="SingleStageDetector",
-        backbone=dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", frozen_stages=1),
+        backbone=dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", frozen_stages=4),
         neck=dict(type="FPN", out_channels=48, add_extra_convs="on_output", num_outs=4),
         bbox_head=dict(
             type="FAM3DHead",
             feat_channels=48,
-            stacked_convs=2,
+            stacked_convs=1,
+            tower_std=0.05,
             norm_groups=8,
             strides=(8, 16, 32, 64),
             anchor_scale=4.0,
             padding="border",
         ),
         train_cfg=dict(assigner=dict(type="ASAAssigner")),
-        test_cfg=dict(nms_pre=300, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.6), max_per_img=100),
+        test_cfg=dict(nms_pre=300, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.5), max_per_img=100),
     ),
     pseudo_filter=dict(type="GMMThreshold"),
     unlabeled=dict(weight=1.0, start_step=400, teacher_start_step=400),
@@ -40,7 +43,7 @@ model = dict(
 custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
 
 optim_wrapper = dict(
-    optimizer=dict(type="AdamW", lr=2e-3, weight_decay=0.05, fused=True),
+    optimizer=dict(type="AdamW", lr=4e-3, weight_decay=0.05, fused=True),
     lr_factors=dict(backbone=0.3),
     decay_norms_and_biases=False,
     max_grad_norm=10,

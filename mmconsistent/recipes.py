@@ -79,8 +79,9 @@ def scale_schedule(recipe: Config, max_iters: int) -> None:
 
 def scale_sizes(recipe: Config, image_size: int) -> None:
     """Scale every size, so that ``data.image_size`` (the long side at test time) becomes ``image_size``."""
-    if image_size < 32:
-        raise UserError(f"--image-size must be at least 32, not {image_size}.")
+    least = 32 if recipe.data.type == "DetectionData" else 16
+    if image_size < least:
+        raise UserError(f"--image-size must be at least {least}, not {image_size}.")
     factor = image_size / recipe.data.image_size
     for part in nested_dicts(dict(recipe)):
         for key in SIZE_KEYS:

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.config import Config
 
-from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
-from mmconsistent.engine.config import check_top_level
-from mmconsistent.engine.distributed import current_device, join_job
-from mmconsistent.engine.registry import DATA, EVALUATORS, build
+from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.config import read_config
+from mmconsistent.engine.distributed import join_job
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.scoring import score_checkpoint
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
@@ -38,19 +37,16 @@ def evaluate(
     The model's settings, the image size and the fold are the checkpoint's, so that it is scored as it was trained.
     """
     join_job(launcher)
+    recipe = config if isinstance(config, Config) else read_config(config)  # it may register the model's types
     checkpoint = load_checkpoint(model)
     meta = checkpoint["meta"]
-    recipe = load_recipe(config, data_root=data_root, image_size=image_size or meta["config"]["data"]["image_size"])
+    recipe = load_recipe(recipe, data_root=data_root, image_size=image_size or meta["config"]["data"]["image_size"])
+    if meta["task"] == "openworld" and recipe.model.type != (trained := meta["config"]["model"]["type"]):
+        raise UserError(f"The config is for a {recipe.model.type}, but {model} is a {trained}.")
     recipe.model = meta["config"]["model"]
     recipe.data.update(
         {key: value for key, value in meta["config"]["data"].items() if key in ("folds", "fold") and key in recipe.data}
     )
     apply_cfg_options(recipe, cfg_options or {})
-    check_top_level(recipe)
-    data = build(DATA, {**recipe.data, "classes": meta["classes"]})
-    if data.task != meta["task"]:
-        raise UserError(f"The config is for {data.task}, but {model} is a {meta['task']} model.")
-    restored = restore_model(checkpoint, recipe.model).to(current_device())
-    with torch.no_grad():
-        evaluation = build(EVALUATORS, recipe.evaluator, data=data).evaluate(restored)
+    evaluation = score_checkpoint(recipe, checkpoint)
     return {**evaluation.scores, **evaluation.details}

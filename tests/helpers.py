@@ -57,6 +57,10 @@ def start(*command, **environment):
     )
 
 
+def launch(ranks, *command):
+    return start(sys.executable, "-m", "mmconsistent.cli.launch", "--nproc-per-node", ranks, *command)
+
+
 def finish(process, expected_code=0):
     try:
         output, _ = process.communicate(timeout=600)

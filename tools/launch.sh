@@ -18,11 +18,9 @@ launch() {
         echo "error: N is the number of processes on this node, not '$ranks'" >&2
         exit 2
     fi
-    # One node takes any free port on loopback, so that several jobs can share it.
-    local meeting=(--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1)
+    local options=(--nnodes "${NNODES:-1}" --nproc-per-node "$ranks")
     if [ "${NNODES:-1}" -gt 1 ]; then
-        meeting=(--node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}" --master-port "${PORT:-29500}")
+        options+=(--node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}" --master-port "${PORT:-29500}")
     fi
-    exec "$PYTHON" -m mmconsistent.cli.launch --nnodes "${NNODES:-1}" --nproc-per-node "$ranks" "${meeting[@]}" \
-        -m mmconsistent "$@"
+    exec "$PYTHON" -m mmconsistent.cli.launch "${options[@]}" -m mmconsistent "$@"
 }

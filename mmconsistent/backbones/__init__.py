@@ -1,5 +1,6 @@
 """The timm backbone that every task uses, and backbone files."""
 
+from mmconsistent.backbones import small_nets  # noqa: F401  (registers them with timm)
 from mmconsistent.backbones.files import backbone_settings, export_backbone
 from mmconsistent.backbones.timm_backbone import TimmBackbone
 

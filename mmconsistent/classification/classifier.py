@@ -9,7 +9,7 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_choice, check_count, check_range
+from mmconsistent.classification.checks import check_range
 from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.classification.head import ClassifierHead
@@ -74,11 +74,7 @@ class Classifier(TrainableModel):
         return self.predict_logits(images)
 
     def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = 10) -> None:
-        """``encoder`` is "full", "frozen", or "partial" for its last ``blocks`` blocks and the final norm."""
-        trained_blocks = {"full": None, "partial": blocks, "frozen": 0}
-        check_choice("The stage's encoder", encoder, trained_blocks)
-        check_count("blocks", blocks)
-        self.encoder.train_last_blocks(trained_blocks[encoder])
+        self.encoder.train_part(encoder, blocks)
         if not isinstance(data, ClassificationData):
             raise UserError(f"A classifier needs labelled images, which {type(data).__name__} does not hold.")
         counts = data.class_counts

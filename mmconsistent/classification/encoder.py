@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmconsistent.backbones import TimmBackbone
-from mmconsistent.classification.checks import check_count
+from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
@@ -56,17 +56,35 @@ class Encoder(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(values, dtype=torch.float32).view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        normalised = (images.float() - self.mean) / self.std
-        if self.training:
-            normalised = normalised.contiguous(memory_format=torch.channels_last)  # faster convolutions
-        (feature_map,) = self.backbone(normalised)
+        feature_map = self.feature_map(images)
         return feature_map.mean(dim=(2, 3)) if self.grid is None else self.grid(feature_map)
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        normalised = (images.float() - self.mean) / self.std
+        if self.training and images.is_cpu:
+            normalised = normalised.contiguous(memory_format=torch.channels_last)  # faster convolutions
+        return self.backbone(normalised)[0]
+
+    @torch.no_grad()
+    def positions(self, image_size: int) -> int:
+        """How many cells the map of a square image has."""
+        training = self.training
+        cells = self.eval().feature_map(self.mean.new_zeros(1, 3, image_size, image_size)).shape[2:].numel()
+        self.train(training)
+        return cells
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         own_normalisation = torch.cat([self.mean, self.std])
         load_weights(self, weights, "The earlier model's encoder")
         if not torch.allclose(own_normalisation, torch.cat([self.mean, self.std])):
             raise UserError("The earlier model normalises its input differently. Pass it to --backbone as well.")
+
+    def train_part(self, part: str, blocks: int) -> None:
+        """``part`` is "full", "frozen", or "partial" for the last ``blocks`` blocks and the final norm."""
+        trained_blocks = {"full": None, "partial": blocks, "frozen": 0}
+        check_choice("The stage's encoder", part, trained_blocks)
+        check_count("blocks", blocks)
+        self.train_last_blocks(trained_blocks[part])
 
     def train_last_blocks(self, count: int | None) -> None:
         """As the backbone's. Grid pooling is frozen only with all of it."""

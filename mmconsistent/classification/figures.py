@@ -1,13 +1,12 @@
 """Plots of a classifier's results. matplotlib and t-SNE are imported only when one is drawn."""
 
-import io
 import textwrap
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from mmconsistent.reports.pictures import as_picture, new_figure
 
 MAX_NAMED_CLASSES = 30
 MAX_POINTS = 2000  # t-SNE takes about ten seconds for these
@@ -37,7 +36,7 @@ def embedding_figure(
     if len(features) < 4 or np.ptp(features, axis=0).max() < 1e-7:
         return None
     maps, components, variance = tsne_maps(features)
-    figure = _new_figure(11, 5.6)
+    figure = new_figure(11, 5.6)
     colours = colormaps["tab10" if len(classes) <= 10 else "tab20"]
     for run, (axes, points) in enumerate(zip(figure.subplots(1, len(maps)), maps, strict=True), start=1):
         groups = [
@@ -48,13 +47,13 @@ def embedding_figure(
     if 1 < len(groups) <= 20:
         figure.legend(groups, [_label(classes[label]) for label in np.unique(labels)], loc="outside right center")
     figure.supxlabel(f"{caption}\nPCA to {components} dimensions kept {variance:.0%} of the variance.", fontsize=10)
-    return _picture(figure)
+    return as_picture(figure)
 
 
 def confusion_figure(confusion: np.ndarray, classes: Sequence[str]) -> Image.Image:
     """Rows are the true classes, shaded by the share of the row."""
     side = min(4.5 + 0.35 * len(classes), 13)
-    figure = _new_figure(side + 1, side)
+    figure = new_figure(side + 1, side)
     axes = figure.subplots()
     shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the true class")
@@ -66,23 +65,9 @@ def confusion_figure(confusion: np.ndarray, classes: Sequence[str]) -> Image.Ima
         for (row, column), count in np.ndenumerate(confusion):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, count or "", ha="center", va="center", color=colour)
-    return _picture(figure)
-
-
-def _new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), dpi=100, layout="constrained")
+    return as_picture(figure)
 
 
 def _label(name: str) -> str:
     """A class name as plain text: matplotlib reads $...$ as a formula."""
     return "\n".join(textwrap.wrap(name, 24, max_lines=2, placeholder="…")).replace("$", r"\$")
-
-
-def _picture(figure: Any) -> Image.Image:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format="png")
-    return Image.open(buffer).convert("RGB")

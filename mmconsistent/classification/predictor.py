@@ -60,6 +60,7 @@ def _restore_classifier(checkpoint: Mapping[str, Any]) -> Classifier:
     model = restore_model(checkpoint)
     if not isinstance(model, Classifier):
         raise UserError(
-            f"A {type(model).__name__} model does not classify. Train a classifier on its backbone with --backbone."
+            f"A {type(model).__name__} model has no classes of its own. Train a classifier on its backbone with "
+            "--backbone, or give `predict` a few --examples of each class."
         )
     return model.to(current_device())

@@ -7,11 +7,15 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+# One node takes any free port on loopback, so that several jobs can share it.
+ON_ONE_NODE = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1")
+
 
 def main() -> int:
+    arguments = sys.argv[1:] if "--master-addr" in sys.argv else [*ON_ONE_NODE, *sys.argv[1:]]
     logging.disable(logging.ERROR)  # in this process only; the ranks log as usual
     try:
-        run.run(run.parse_args(sys.argv[1:]))
+        run.run(run.parse_args(arguments))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:

@@ -15,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", type=float, help="detectors: one score threshold, not the run's per-class ones")
     parser.add_argument("--ensemble", nargs="+", default=[], metavar="MODEL", help="classifiers: average these in")
     parser.add_argument("--flips", action="store_true", help="classifiers: also average over the mirrored image")
+    parser.add_argument(
+        "--examples", metavar="DIR", help="classify by a few images of each class; MODEL may be a backbone"
+    )
     parser.add_argument("--every", type=int, default=1, metavar="N", help="videos: take every N-th frame")
     parser.add_argument("--batch-size", type=int, default=8, metavar="N")
 
@@ -22,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mmconsistent.workflows.predicting import OutputPaths, load, predict
 
-    model = load(args.model, *args.ensemble, threshold=args.threshold, flips=args.flips)
+    model = load(args.model, *args.ensemble, threshold=args.threshold, flips=args.flips, examples=args.examples)
     options = {name: getattr(args, name) for name in ("format", "draw", "every", "batch_size")}
     predictions = predict(model, args.input, args.out, **options)
     boxes = [len(prediction.boxes) for prediction in predictions if prediction.boxes is not None]

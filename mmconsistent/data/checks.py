@@ -56,7 +56,7 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
     problems: list[Problem] = []
     upright: dict[str, LabelledSet] = {}
     for name, labelled in sorted(splits.items(), key=lambda item: item[0] != "train"):
-        problems += _unreadable(labelled.paths)
+        problems += unreadable_images(labelled.paths)
         if isinstance(labelled, DetectionSet):
             stated = labelled
             labelled, frame_problems = stated.upright_where_possible()
@@ -76,7 +76,7 @@ def _read_what_can_be(source: Source, images: StrPath | None) -> tuple[LabelledS
         return error.readable, error.problems
 
 
-def _unreadable(paths: PathList) -> Iterator[Problem]:
+def unreadable_images(paths: PathList) -> Iterator[Problem]:
     for path in decoded_ahead(list(dict.fromkeys(paths))):
         try:
             thumbnail(path)
@@ -161,7 +161,7 @@ def _copies(paths: PathList, name: str, others: PathList, other_name: str) -> It
 def _unlabeled_problems(unlabeled: PathList, splits: Mapping[str, LabelledSet]) -> Iterator[Problem]:
     if not unlabeled:
         yield Problem("warning", "unlabeled", "there are no images")
-    yield from (replace(problem, severity="warning") for problem in _unreadable(unlabeled))
+    yield from (replace(problem, severity="warning") for problem in unreadable_images(unlabeled))
     for name in list(splits)[1:]:
         yield from _copies(unlabeled, "unlabelled", splits[name].paths, name)
 

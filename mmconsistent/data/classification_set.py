@@ -29,6 +29,15 @@ class ClassificationSet:
         paths = detections.paths.subset(detections.owners[single])
         return cls(detections.classes, paths, detections.labels[single], detections.clipped_boxes()[single])
 
+    @classmethod
+    def join(cls, parts: Sequence["ClassificationSet"]) -> "ClassificationSet":
+        """All the parts' samples. Classes match by name. The parts are all whole images, or all crops."""
+        classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
+        labels = np.concatenate([part.with_classes(classes).labels for part in parts])
+        crops = [part.crops for part in parts if part.crops is not None]
+        paths = PathList(path for part in parts for path in part.paths)
+        return cls(classes, paths, labels, np.concatenate(crops) if crops else None)
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -41,6 +50,14 @@ class ClassificationSet:
     def with_classes(self, classes: Sequence[str]) -> "ClassificationSet":
         """The same samples, labelled by another class list. Classes match by name."""
         return replace(self, classes=tuple(classes), labels=relabel(self.labels, self.classes, classes))
+
+    def without_empty_classes(self) -> "ClassificationSet":
+        return self.with_classes([self.classes[label] for label in np.unique(self.labels)])
+
+    def members(self) -> list[np.ndarray]:
+        """The positions of each class's samples."""
+        ends = np.bincount(self.labels, minlength=len(self.classes)).cumsum()
+        return np.split(np.argsort(self.labels, kind="stable"), ends[:-1])
 
     def read(self, index: int, min_long_side: int | None = None) -> np.ndarray:
         """A sample as uint8 RGB, (H, W, 3). ``min_long_side`` is as in ``read_image``, and applies to the crop."""

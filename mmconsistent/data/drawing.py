@@ -48,14 +48,18 @@ def draw_boxes(
 
 
 def contact_sheet(
-    images: Sequence[np.ndarray | Image.Image], captions: Sequence[str], *, cell: int = MIN_LONG_SIDE
+    images: Sequence[np.ndarray | Image.Image],
+    captions: Sequence[str],
+    *,
+    cell: int = MIN_LONG_SIDE,
+    columns: int | None = None,
 ) -> Image.Image:
     """A grid of pictures, each fitted into ``cell`` pixels above its caption. A caption may have several lines."""
     gap, line_height, font = 8, 17, _font(13)
     lines_per_image = [caption.splitlines() for caption in captions]
     tiles = [ImageOps.pad(_as_picture(image), _tile_size(images, cell), color="#eeeeee") for image in images]
     tile_height = tiles[0].height if tiles else cell
-    columns = max(min(ceil(sqrt(len(tiles))), 6), 1)
+    columns = columns or max(min(ceil(sqrt(len(tiles))), 6), 1)
     step_x, step_y = cell + gap, tile_height + line_height * max(map(len, lines_per_image), default=0) + 2 * gap
     sheet = Image.new("RGB", (gap + columns * step_x, gap + ceil(len(tiles) / columns) * step_y), "white")
     draw = ImageDraw.Draw(sheet)

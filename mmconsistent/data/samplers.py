@@ -1,6 +1,7 @@
 """Endless sample orders that are functions of the position, so that any step's batch is found without replay."""
 
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,24 +37,50 @@ class ShuffledStream:
 
 
 class GroupedBatches:
-    """Batches that are all landscape or all portrait, which saves padding.
+    """Batches of images of a like shape, which saves padding. Every image is drawn equally often.
 
-    Each group gets batches in proportion to its size. Where a group cannot fill one batch, the two are merged.
+    Landscape and portrait images are kept apart, unless one kind cannot fill a batch.
+
+    Args:
+        sizes: (N, 2) widths and heights; 0 where unknown.
+        halvings: How often each group is split again at its median shape, while both halves stay large.
     """
 
-    def __init__(self, is_landscape: np.ndarray, batch_size: int, seed: int, key: str) -> None:
-        landscape, portrait = np.flatnonzero(is_landscape), np.flatnonzero(~is_landscape)
-        self._total = len(is_landscape)
-        groups = [landscape, portrait] if min(len(landscape), len(portrait)) >= batch_size else [np.arange(self._total)]
-        self._streams = [ShuffledStream(members, seed, key, index) for index, members in enumerate(groups)]
-        self._batch_size = batch_size
+    MIN_BATCHES = 8  # in a half, so that an image's companions still vary
+
+    def __init__(self, sizes: np.ndarray, batch_size: int, seed: int, key: str, halvings: int = 0) -> None:
+        self._batch_size, shapes = batch_size, sizes[:, 0] / sizes[:, 1].clip(min=1)
+
+        def arrange(members: np.ndarray, keys: tuple[int, ...]) -> _Group:
+            if not keys:
+                first, least = shapes[members] > 1, batch_size
+            else:
+                first, least = shapes[members] > np.median(shapes[members]), self.MIN_BATCHES * batch_size
+            if len(keys) <= halvings and min(first.sum(), (~first).sum()) >= least:
+                return _Split(
+                    arrange(members[first], (*keys, 0)), arrange(members[~first], (*keys, 1)), first.sum(), len(members)
+                )
+            return ShuffledStream(members, seed, key, *keys) if keys else arrange(members, (0,))
+
+        self._root = arrange(np.arange(len(sizes)), ())
 
     def batch(self, number: int) -> list[int]:
-        first_size = len(self._streams[0].members)
-        # Of the first n batches, floor(n * share) come from the first group.
-        before, after = number * first_size // self._total, (number + 1) * first_size // self._total
-        stream, turn = (self._streams[0], before) if after > before else (self._streams[1], number - before)
-        return stream.take(turn * self._batch_size, self._batch_size)
+        group = self._root
+        while isinstance(group, _Split):
+            # Of a group's first n batches, floor(n * share) come from its first part.
+            before, after = (int(count * group.first_size // group.size) for count in (number, number + 1))
+            group, number = (group.first, before) if after > before else (group.second, number - before)
+        return group.take(number * self._batch_size, self._batch_size)
+
+
+class _Split(NamedTuple):
+    first: "_Group"
+    second: "_Group"
+    first_size: int
+    size: int
+
+
+_Group = ShuffledStream | _Split
 
 
 def share_of(count: int, part: int, parts: int) -> range:

@@ -34,6 +34,7 @@ def asa_assign(
     topk: int = 13,
     iou_weight: float = 2.0,
     valid: Tensor | None = None,
+    sync_free: bool = False,
 ) -> Assignment:
     """Assign cells to boxes.
 
@@ -46,6 +47,8 @@ def asa_assign(
         boxes: (B, N, 4) predicted x1, y1, x2, y2 in pixels.
         gt_boxes, gt_labels: (M, 4) and (M,) for each image. M may be 0.
         valid: (B, N) cells that may be assigned. None for all.
+        sync_free: Cost every cell and mask the others out, so that a GPU never waits for the host. The result is the
+            same. On a CPU it is slower.
     """
     gt_index = torch.full(logits.shape[:2], -1, dtype=torch.long, device=logits.device)
     iou = torch.zeros(logits.shape[:2], device=logits.device)
@@ -54,7 +57,8 @@ def asa_assign(
         if len(targets) == 0:
             continue
         inside = inside_any_box(priors, targets)
-        cells = (inside if valid is None else inside & valid[image]).nonzero()[:, 0]
+        candidates = inside if valid is None else inside & valid[image]
+        cells = torch.arange(len(priors), device=priors.device) if sync_free else candidates.nonzero()[:, 0]
         if len(cells) == 0:
             continue
         cost, ious = matching_cost(
@@ -65,7 +69,9 @@ def asa_assign(
             labels,
             iou_weight,
         )
-        owners = _match(cost, dynamic_k(ious, topk), topk)
+        if sync_free:
+            cost, ious = cost.masked_fill_(~candidates, math.inf), ious.mul_(candidates)
+        owners = _match(cost, dynamic_k(ious, topk), topk, sync_free).masked_fill_(~candidates[cells], -1)
         gt_index[image, cells] = owners
         iou[image, cells] = ious.gather(0, owners.clamp(min=0)[None])[0].masked_fill(owners < 0, 0)
     return Assignment(gt_index, iou)
@@ -107,7 +113,7 @@ def dynamic_k(ious: Tensor, topk: int) -> Tensor:
     return ious.topk(min(topk, ious.shape[1]), dim=1, sorted=False).values.sum(1).long().clamp_(min=1)
 
 
-def _match(cost: Tensor, counts: Tensor, topk: int) -> Tensor:
+def _match(cost: Tensor, counts: Tensor, topk: int, sync_free: bool) -> Tensor:
     """(K,) the box of each candidate, or -1."""
     cheapest = cost.topk(min(topk, cost.shape[1]), dim=1, largest=False).indices  # (M, topk); no count exceeds topk
     taken = (torch.arange(cheapest.shape[1], device=cost.device) < counts[:, None]).long()
@@ -116,6 +122,8 @@ def _match(cost: Tensor, counts: Tensor, topk: int) -> Tensor:
     takers = zeros.scatter_add(0, cheapest.flatten(), taken.flatten())
     sole_taker = zeros.scatter_add(0, cheapest.flatten(), (taken * box_numbers).flatten())
     owners = sole_taker.masked_fill_(takers == 0, -1)
+    if sync_free:
+        return torch.where(takers > 1, cost.argmin(0), owners)
     contested = (takers > 1).nonzero()[:, 0]
     owners[contested] = cost[:, contested].argmin(0)
     return owners
@@ -125,8 +133,8 @@ def _match(cost: Tensor, counts: Tensor, topk: int) -> Tensor:
 class ASAAssigner(BaseAssigner):
     """``asa_assign`` for a config. It also stands in for ``DynamicSoftLabelAssigner`` in MMDetection's heads."""
 
-    def __init__(self, topk: int = 13, iou_weight: float = 2.0) -> None:
-        self.topk, self.iou_weight = topk, iou_weight
+    def __init__(self, topk: int = 13, iou_weight: float = 2.0, sync_free: bool = False) -> None:
+        self.topk, self.iou_weight, self.sync_free = topk, iou_weight, sync_free
 
     def assign_batch(
         self,
@@ -138,7 +146,15 @@ class ASAAssigner(BaseAssigner):
     ) -> Assignment:
         gt_boxes, gt_labels = [target.bboxes for target in targets], [target.labels for target in targets]
         return asa_assign(
-            priors, logits, boxes, gt_boxes, gt_labels, topk=self.topk, iou_weight=self.iou_weight, valid=valid
+            priors,
+            logits,
+            boxes,
+            gt_boxes,
+            gt_labels,
+            topk=self.topk,
+            iou_weight=self.iou_weight,
+            valid=valid,
+            sync_free=self.sync_free,
         )
 
     def assign(

@@ -15,6 +15,7 @@ from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.errors import UserError
 
 MAX_REPLACEMENTS = 20
+SHAPE_HALVINGS = 2
 
 
 @BATCHES.register_module()
@@ -25,6 +26,7 @@ class DetectionBatches(BatchSource):
         labeled, unlabeled: Images in a step, over all ranks. ``unlabeled=0`` trains on the labels alone.
         micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
         views: ``ViewRecipe`` settings for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
+        shared_size: The views that share a pass draw one size, and are of a like shape, so little of it is padding.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class DetectionBatches(BatchSource):
         weak_view: Mapping[str, Any],
         strong_view: Mapping[str, Any],
         micro_batches: int = 1,
+        shared_size: bool = False,
     ) -> None:
         if micro_batches < 1 or labeled < 1 or unlabeled < 0 or labeled % micro_batches or unlabeled % micro_batches:
             raise UserError(
@@ -49,7 +52,7 @@ class DetectionBatches(BatchSource):
                 "There are no unlabelled images. Set data.unlabeled.images to their folder, or data.percent below "
                 "100; or train on the labels alone with batches.unlabeled=0."
             )
-        self.data, self.seed, self.micro_batches = data, seed, micro_batches
+        self.data, self.seed, self.micro_batches, self.shared_size = data, seed, micro_batches, shared_size
         self.counts = {"labeled": labeled, "unlabeled": unlabeled}
         self.global_batch = labeled + unlabeled
         self.max_parts = min(labeled, unlabeled or labeled)
@@ -60,7 +63,7 @@ class DetectionBatches(BatchSource):
         )
         self._long_side = max(view.long_side for view in (self.labeled_view, self.weak_view, self.strong_view))
         self._orders = {
-            pool: GroupedBatches(sizes[:, 0] > sizes[:, 1], self.counts[pool] // micro_batches, seed, pool)
+            pool: GroupedBatches(sizes, self.counts[pool] // micro_batches, seed, pool, SHAPE_HALVINGS * shared_size)
             for pool, sizes in (("labeled", data.labeled.sizes), ("unlabeled", data.unlabeled.sizes))
             if self.counts[pool]
         }
@@ -74,14 +77,22 @@ class DetectionBatches(BatchSource):
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}
+        # Ranks that split a micro-batch further take its sizes.
+        size_rng = keyed_rng(self.seed, "sizes", step, part * self.micro_batches // parts)
+        labeled_side, weak_side, strong_side = (
+            view.draw_short_side(size_rng) if self.shared_size else None
+            for view in (self.labeled_view, self.weak_view, self.strong_view)
+        )
         for index, rng in self._draw("labeled", step, part, parts):
-            batch["sup"].append(self.labeled_view(read_photo(self.data.labeled, index, self._long_side), rng))
+            batch["sup"].append(
+                self.labeled_view(read_photo(self.data.labeled, index, self._long_side), rng, labeled_side)
+            )
         if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
             for index, rng in self._draw("unlabeled", step, part, parts):
                 photo = self._readable_photo(index, rng, batch["unreadable"])
-                batch["unsup_teacher"].append(self.weak_view(photo, rng))
+                batch["unsup_teacher"].append(self.weak_view(photo, rng, weak_side))
                 if self.schedule.weight_at(step) > 0:
-                    batch["unsup_student"].append(self.strong_view(photo, rng))
+                    batch["unsup_student"].append(self.strong_view(photo, rng, strong_side))
         return batch
 
     def unlabeled_photo(self, index: int) -> Photo:

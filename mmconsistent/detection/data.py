@@ -115,6 +115,26 @@ class DetectionData(TaskData):
             raise UserError(f"The {len(val)} validation images have no boxes, so nothing can be scored.")
         return val
 
+    def probe(self, count: int) -> DetectionSet:
+        """Up to ``count`` readable unlabelled images, always the same, for the report's diagnostics alone.
+
+        Where ``percent`` hides labels, they are among those images and have their boxes. Otherwise they have none.
+        """
+        train, unlabeled = self._train_and_held_out[0], self.unlabeled.paths
+        if len(self._fold) < len(train):
+            hidden = set(unlabeled)
+            images = train.subset([path in hidden for path in train.paths]).with_classes(self.classes)
+        else:
+            sizes = self.unlabeled.sizes
+            images = DetectionSet.build(
+                classes=self.classes, paths=unlabeled, sizes=sizes, owners=[], boxes=[], labels=[]
+            )
+        images, problems = images.subset(
+            range(len(images))[:: max(1, len(images) // count)][:count]
+        ).upright_where_possible()
+        faulty = {problem.file for problem in problems}
+        return images.subset([path not in faulty for path in images.paths]).without_empty_boxes()
+
     def split_hash(self) -> str:
         return split_hash(self.labeled, self.unlabeled.paths, self.val)
 

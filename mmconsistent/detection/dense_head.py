@@ -12,6 +12,7 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_overlaps
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from mmconsistent.detection.asa import inside_any_box
 from mmconsistent.detection.focal import focal_loss_sum
@@ -54,11 +55,12 @@ class DenseHead(nn.Module, ABC):
         strides: Sequence[int],
         anchors_per_cell: int,
         test_cfg: Mapping[str, Any] | None,
+        tower_std: float = 0.01,
     ) -> None:
         super().__init__()
         self.num_classes, self.strides = num_classes, tuple(strides)
-        self.cls_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups)
-        self.reg_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups)
+        self.cls_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups, tower_std)
+        self.reg_tower = _tower(in_channels, feat_channels, stacked_convs, norm_groups, tower_std)
         self.cls_out = normal_conv(feat_channels, anchors_per_cell * num_classes, 3, std=0.01, bias=-math.log(99))
         self.reg_out = normal_conv(feat_channels, anchors_per_cell * 4, 3, std=0.01)
         self.level_scale = nn.ModuleList(Scale(1.0) for _ in strides)
@@ -88,8 +90,8 @@ class DenseHead(nn.Module, ABC):
         """
         truth = [sample.gt_instances for sample in samples]
         # An image's own cells, without those that only pad it to the batch's size.
-        pad_shapes = outputs.priors.new_tensor([sample.pad_shape for sample in samples])  # (B, 2) height, width
-        valid = (outputs.priors[:, 0] < pad_shapes[:, 1:]) & (outputs.priors[:, 1] < pad_shapes[:, :1])
+        x, y, strides = outputs.priors.unbind(1)
+        valid = torch.stack([(x < sample.pad_shape[1]) & (y < sample.pad_shape[0]) for sample in samples])
         targets = self.targets(outputs, truth, valid)
 
         counted = targets.counted.clone()
@@ -98,17 +100,14 @@ class DenseHead(nn.Module, ABC):
                 ignored = inside_any_box(outputs.priors, sample.ignored_instances.bboxes)
                 counted[image] &= ~ignored | (targets.gt_index[image] >= 0)
 
-        images, anchors = (targets.gt_index >= 0).nonzero().T
-        counts = images.new_tensor([len(instances) for instances in truth])
-        rows = (counts.cumsum(0) - counts)[images] + targets.gt_index[images, anchors]
-        labels = torch.full_like(targets.gt_index, -1)
-        labels[images, anchors] = torch.cat([instances.labels for instances in truth])[rows]
-        gt_boxes, strides = torch.cat([instances.bboxes for instances in truth])[rows], outputs.priors[anchors, 2:]
-        boxes = outputs.boxes[images, anchors]
-        giou = bbox_overlaps(boxes / strides, gt_boxes / strides, "giou", is_aligned=True) if len(rows) else boxes[:, 0]
+        # Background's index, -1, picks a padding row. Selecting the positives instead would make a GPU wait.
+        owned = list(zip(truth, targets.gt_index, strict=True))
+        labels = torch.stack([pad(own.labels, (0, 1), value=-1)[index] for own, index in owned])
+        gt_boxes = torch.stack([pad(own.bboxes, (0, 0, 0, 1))[index] for own, index in owned])
+        giou = bbox_overlaps(outputs.boxes / strides[:, None], gt_boxes / strides[:, None], "giou", is_aligned=True)
         terms = {
             "loss_cls": focal_loss_sum(outputs.logits, labels, counted),
-            "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights[images, anchors] * (1 - giou)).sum(),
+            "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights * (1 - giou)).sum(),
         }
         return LossSums(terms, targets.normaliser)
 
@@ -144,11 +143,11 @@ def normal_conv(in_channels: int, out_channels: int, size: int, std: float, bias
     return conv
 
 
-def _tower(in_channels: int, channels: int, depth: int, norm_groups: int) -> nn.ModuleList:
+def _tower(in_channels: int, channels: int, depth: int, norm_groups: int, std: float) -> nn.ModuleList:
     return nn.ModuleList(
         nn.Sequential(
             OrderedDict(
-                conv=normal_conv(channels if index else in_channels, channels, 3, std=0.01, bias=None),
+                conv=normal_conv(channels if index else in_channels, channels, 3, std=std, bias=None),
                 gn=nn.GroupNorm(norm_groups, channels),
                 relu=nn.ReLU(inplace=True),
             )

@@ -45,7 +45,9 @@ def prepare_views(detector: SingleStageDetector, views: Sequence[View]) -> Batch
     """Images travel to the device as uint8, and are normalised and padded there."""
     packed = {"inputs": [view.image for view in views], "data_samples": [view.to_sample() for view in views]}
     prepared = detector.data_preprocessor(packed, False)
-    return prepared["inputs"].contiguous(memory_format=torch.channels_last), prepared["data_samples"]
+    images = prepared["inputs"]
+    layout = torch.channels_last if images.is_cpu else torch.contiguous_format  # a GPU follows the weights' layout
+    return images.contiguous(memory_format=layout), prepared["data_samples"]
 
 
 def loss_sums(detector: SingleStageDetector, batch: Batch) -> LossSums:

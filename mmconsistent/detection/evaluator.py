@@ -1,16 +1,22 @@
 """Scoring a detector on the validation set."""
 
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, nullcontext, suppress
+from functools import cached_property
 
 import numpy as np
 from mmdet.models import SingleStageDetector
 from mmengine.dist import get_dist_info
+from mmengine.structures import InstanceData
 from PIL import Image
 
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.images import UnreadableImage
 from mmconsistent.data.samplers import share_of
 from mmconsistent.detection.data import DetectionData, read_photo
 from mmconsistent.detection.detector import detect
-from mmconsistent.detection.figures import prediction_sheets, pseudo_box_sheet
+from mmconsistent.detection.diagnostics import inconsistency, pseudo_box_quality
+from mmconsistent.detection.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
 from mmconsistent.detection.metrics import score_boxes
 from mmconsistent.detection.teacher_student import ConsistentTeacher
 from mmconsistent.detection.views import View, plain_view
@@ -26,11 +32,16 @@ class DetectionEvaluator(Evaluator):
 
     Args:
         score_student: Also report ``student_mAP``. It never decides best.pth.
+        probe_images: How many unlabelled images the diagnostics look at; 0 for none.
     """
 
     main_score = "mAP"
 
-    def __init__(self, data: DetectionData, batch_size: int = 8, score_student: bool = False) -> None:
+    def __init__(
+        self, data: DetectionData, batch_size: int = 8, score_student: bool = False, probe_images: int = 100
+    ) -> None:
+        self.probe_images = probe_images
+        self._earlier_pseudo_boxes: np.ndarray | None = None
         self.data, self.batch_size, self.score_student = data, batch_size, score_student
         self.detections = np.zeros((0, 7), np.float32)  # of the latest evaluation, as score_boxes takes them
         self.thresholds: list[float] = []
@@ -48,26 +59,56 @@ class DetectionEvaluator(Evaluator):
         }
         return Evaluation(scores, details)
 
+    def diagnostics(self, model: ConsistentTeacher) -> dict[str, float]:
+        """The pseudo boxes on fixed unlabelled images: against hidden labels, and against the previous evaluation's."""
+        if not (self.probe_images and model.schedule.weight > 0):
+            return {}
+        probe = self._probe
+        rows = self._rows(probe, lambda views: _pseudo_boxes(model, views), skip_unreadable=True)
+        values = {f"pseudo_box_quality/{name}": value for name, value in pseudo_box_quality(probe, rows).items()}
+        if self._earlier_pseudo_boxes is not None:
+            values["inconsistency/teacher"] = inconsistency(probe, self._earlier_pseudo_boxes, rows)
+        self._earlier_pseudo_boxes = rows
+        return values
+
     def detect_all(self, detector: SingleStageDetector) -> np.ndarray:
-        """Each image is seen by exactly one rank."""
-        own = share_of(len(self.data.val), *get_dist_info())
-
-        def load(start: int) -> list[View]:
-            return [self._view(index) for index in range(start, min(start + self.batch_size, own.stop))]
-
-        rows = []
-        with closing(prefetch(load, own[:: self.batch_size])) as batches:
-            found_per_image = (found for views in batches for found in detect(detector, views))
-            for index, found in zip(own, found_per_image, strict=True):
-                rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
-        return np.concatenate(gather_lists(rows))
+        return self._rows(self.data.val, lambda views: detect(detector, views))
 
     def figures(self, model: ConsistentTeacher) -> dict[str, Image.Image]:
         figures = prediction_sheets(self.data.val, self.detections, self.thresholds)
         if model.schedule.weight > 0 and (sheet := pseudo_box_sheet(model, self.data)):
             figures["Pseudo boxes on unlabelled images, with the teacher's scores"] = sheet
-        return figures
+        return figures | {
+            "Confidence against IoU on validation images": confidence_iou_map(self.data.val, self.detections)
+        }
 
-    def _view(self, index: int) -> View:
-        photo = read_photo(self.data.val, index, self.data.image_size)
-        return plain_view(photo, self.data.image_size, self.data.short_side)
+    @cached_property
+    def _probe(self) -> DetectionSet:
+        return self.data.probe(self.probe_images)
+
+    def _rows(
+        self, images: DetectionSet, find: Callable[[list[View]], list[InstanceData]], skip_unreadable: bool = False
+    ) -> np.ndarray:
+        """Each image is seen by exactly one rank."""
+        own = share_of(len(images), *get_dist_info())
+
+        def load(start: int) -> dict[int, View]:
+            views = {}
+            for index in range(start, min(start + self.batch_size, own.stop)):
+                with suppress(UnreadableImage) if skip_unreadable else nullcontext():
+                    photo = read_photo(images, index, self.data.image_size)
+                    views[index] = plain_view(photo, self.data.image_size, self.data.short_side)
+            return views
+
+        rows = [np.zeros((0, 7))]
+        with closing(prefetch(load, own[:: self.batch_size])) as batches:
+            for views in batches:
+                for index, found in zip(views, find(list(views.values())), strict=True):
+                    rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
+        return np.concatenate(gather_lists(rows))
+
+
+def _pseudo_boxes(model: ConsistentTeacher, views: list[View]) -> list[InstanceData]:
+    """In the originals' pixels. The model is in eval mode, so its thresholds stay as they are."""
+    device = model.started_trained.device
+    return [found.cpu() for found in model.pseudo_filter([found.to(device) for found in detect(model.teacher, views)])]

@@ -35,6 +35,7 @@ class FAM3DHead(DenseHead):
         padding: See ``align_boxes``.
         train_cfg: Its ``assigner`` is an ``ASAAssigner``. MMDetection's detectors pass their own in.
         test_cfg: See ``PostProcessor``. Passed in likewise.
+        tower_std: The spread of the towers' first weights. At a high rate, Adam's first steps swamp small ones.
     """
 
     def __init__(
@@ -50,8 +51,11 @@ class FAM3DHead(DenseHead):
         padding: str = "zeros",
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
+        tower_std: float = 0.01,
     ) -> None:
-        super().__init__(num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, 1, test_cfg)
+        super().__init__(
+            num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, 1, test_cfg, tower_std
+        )
         if alignment not in ("3d", "2d", "none"):
             raise UserError(f"FAM3DHead's alignment is '3d', '2d' or 'none', not {alignment!r}.")
         self.anchor_scale, self.alignment, self.padding = anchor_scale, alignment, padding

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from scipy.optimize import linear_sum_assignment
-from torchvision.ops import box_iou
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import contact_sheet, draw_boxes
 from mmconsistent.data.images import UnreadableImage, read_image
 from mmconsistent.detection.data import DetectionData, read_photo
 from mmconsistent.detection.detector import prepare_views
+from mmconsistent.detection.diagnostics import best_ious, count_outcomes, rows_per_image
 from mmconsistent.detection.teacher_student import ConsistentTeacher
 from mmconsistent.detection.views import Photo, View, plain_view
+from mmconsistent.reports.pictures import as_picture, new_figure
 
 PICTURES = 6
 SIDE = 384
@@ -26,8 +25,7 @@ def prediction_sheets(
 ) -> dict[str, Image.Image]:
     """The validation images with the most hits and the most errors. ``detections`` is sorted by image."""
     kept = detections[detections[:, 5] >= np.asarray(thresholds)[detections[:, 6].astype(int)]]
-    per_image = np.split(kept, np.searchsorted(kept[:, 0], np.arange(1, len(truth))))
-    outcomes = np.array([_outcome(truth, index, rows) for index, rows in enumerate(per_image)])
+    per_image, outcomes = rows_per_image(kept, len(truth)), count_outcomes(truth, kept)
     hits, errors = outcomes[:, 0], outcomes[:, 1:].sum(1)
 
     def sheet(indices: np.ndarray) -> Image.Image:
@@ -61,14 +59,16 @@ def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Ima
     return contact_sheet(pictures, captions) if pictures else None
 
 
-def _outcome(truth: DetectionSet, index: int, rows: np.ndarray) -> tuple[int, int, int]:
-    """How many objects were found at IoU 0.5, how many were missed, and how many detections are false."""
-    span = truth.span(index)
-    objects = ~truth.crowd[span]
-    ious = box_iou(torch.tensor(rows[:, 1:5]).float(), torch.tensor(truth.boxes[span][objects])).numpy()
-    fits = (ious >= 0.5) & (rows[:, 6:] == truth.labels[span][objects])
-    hits = int(fits[linear_sum_assignment(fits, maximize=True)].sum())
-    return hits, int(objects.sum()) - hits, len(rows) - hits
+def confidence_iou_map(truth: DetectionSet, detections: np.ndarray) -> Image.Image:
+    """The paper's heat map. The nearer its mass lies to the diagonal, the better a score tells a well-placed box."""
+    ious, figure = best_ious(truth, detections), new_figure(5.6, 4.4)
+    counts = np.histogram2d(ious, detections[:, 5], bins=20, range=[[0, 1], [0, 1]])[0]
+    axes = figure.subplots()
+    shown = axes.imshow(counts / counts.sum(0).clip(min=1), origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmax=0.5)
+    figure.colorbar(shown, label="share of the boxes with that score", extend="max")
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    axes.set(xlabel="score", ylabel="IoU with the nearest object of the class")
+    return as_picture(figure)
 
 
 def _drawn(

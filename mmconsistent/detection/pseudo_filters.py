@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from mmengine.dist import get_world_size
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmconsistent.detection.gmm import gmm_thresholds
-from mmconsistent.engine.distributed import gather_rows
+from mmconsistent.engine.distributed import average_over_ranks, gather_rows
 from mmconsistent.engine.registry import MODELS
 
 
@@ -72,3 +73,46 @@ class GMMThreshold(nn.Module):
             self.queues.copy_(push_scores(self.queues, scores, labels.long()))
             self.thresholds.copy_(gmm_thresholds(self.queues, policy=self.policy))
         return [found[found.scores > self.thresholds[found.labels]] for found in listed]
+
+
+@MODELS.register_module()
+class CountThreshold(nn.Module):
+    """A threshold for each class at which the teacher keeps as many boxes an image as the labelled images have.
+
+    It is called like ``GMMThreshold``.
+
+    Args:
+        ratio: Multiplies the labelled images' counts.
+        min_score: No threshold falls below this, even if the unlabelled images hold far fewer objects.
+        memory: Earlier scores fade over about this many images.
+    """
+
+    BINS = 200
+    wanted: Tensor  # (C,) boxes an image
+    histograms: Tensor  # (C, BINS) faded counts of scores
+    images: Tensor  # faded alike
+    thresholds: Tensor  # (C,)
+
+    def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory: int = 200) -> None:
+        super().__init__()
+        self.ratio, self.min_score, self.memory = ratio, min_score, memory
+        self.register_buffer("wanted", torch.zeros(num_classes))
+        self.register_buffer("histograms", torch.zeros(num_classes, self.BINS))
+        self.register_buffer("images", torch.zeros(()))
+        self.register_buffer("thresholds", torch.ones(num_classes))
+
+    @torch.no_grad()
+    def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
+        if self.training:
+            scores, labels = (torch.cat([found.get(key) for found in detections]) for key in ("scores", "labels"))
+            bins = (scores * self.BINS).long().clamp(max=self.BINS - 1)
+            counts = torch.zeros_like(self.histograms).index_put_((labels, bins), torch.ones_like(scores), True)
+            images = self.images.new_full((), len(detections))
+            average_over_ranks([counts, images])
+            kept = torch.exp(-images * get_world_size() / self.memory)
+            self.histograms.mul_(kept).add_(counts)
+            self.images.mul_(kept).add_(images)
+            from_bin_up = self.histograms.flip(1).cumsum(1).flip(1) / self.images
+            too_many = from_bin_up > self.ratio * self.wanted[:, None]
+            self.thresholds.copy_((too_many.sum(1) / self.BINS).clamp(min=self.min_score))
+        return [found[found.scores > self.thresholds[found.labels]] for found in detections]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
 from mmengine.logging import MessageHub
@@ -15,7 +16,9 @@ from torch import Tensor
 from mmconsistent.detection.dense_head import DenseHead
 from mmconsistent.detection.detector import Batch, complete_config, loss_sums, prepare_views
 from mmconsistent.detection.health import training_warnings
+from mmconsistent.detection.mixing import pseudo_mixup, pseudo_mosaic
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
+from mmconsistent.detection.pseudo_filters import CountThreshold
 from mmconsistent.detection.pseudo_labels import (
     PseudoLabels,
     doubtful_boxes,
@@ -43,6 +46,8 @@ class ConsistentTeacher(TrainableModel):
         ignore_above: A rejected detection that scores above this share of its class's threshold is left out of the
             class loss. None trains it as background, as published.
         predict_with: "teacher" or "student".
+        mixup: The student learns blends of two strong views, in place of the views.
+        mosaic_weight: Above 0, it also learns a mosaic of every four, at this share of the unlabelled weight.
     """
 
     started_trained: Tensor  # whether the run began from a detector of these classes, whose boxes are good at once
@@ -56,8 +61,11 @@ class ConsistentTeacher(TrainableModel):
         ignore_above: float | None = None,
         predict_with: str = "teacher",
         data_preprocessor: Mapping[str, Any] | None = None,
+        mixup: bool = False,
+        mosaic_weight: float = 0.0,
     ) -> None:
         super().__init__(data_preprocessor)
+        self.mixup, self.mosaic_weight = mixup, mosaic_weight
         if predict_with not in ("teacher", "student"):
             raise UserError(f"model.predict_with is 'teacher' or 'student', not '{predict_with}'.")
         self.classes, self.ignore_above, self.predict_with = tuple(classes), ignore_above, predict_with
@@ -97,7 +105,12 @@ class ConsistentTeacher(TrainableModel):
             load_weights(detector, earlier, "The earlier model")
         self.started_trained.fill_(len(shared) == len(self.classes))
 
-    def begin_stage(self, data: object, resumed: bool) -> None:
+    def begin_stage(self, data: Any, resumed: bool) -> None:
+        if isinstance(self.pseudo_filter, CountThreshold):
+            labeled = data.labeled
+            self.pseudo_filter.wanted.copy_(
+                torch.tensor(np.bincount(labeled.labels[~labeled.crowd], minlength=len(self.classes)) / len(labeled))
+            )
         if self.started_trained:
             self.schedule = replace(self.schedule, start_step=0)
 
@@ -121,10 +134,13 @@ class ConsistentTeacher(TrainableModel):
         sup = add_normalised_gradients(passes(labeled), parameters, step)
         matched = sup.pop("normaliser")
         weight = self.schedule.weight_at(step.index) if strong else 0.0
-        unsup = add_normalised_gradients(passes(strong, weight), parameters, step) if strong else {}
+        unsup = [
+            add_normalised_gradients(passes(batches, share * weight), parameters, step)
+            for batches, share in (self._lessons(strong) if strong else [])
+        ]
 
         losses: LogValues = {f"sup_{name}": value for name, value in sup.items()}
-        losses |= {f"unsup_{name}": unsup.get(name, 0.0) for name in sup}
+        losses |= {f"unsup_{name}": sum(terms[name] for terms in unsup) for name in sup}
         boxes = [len(sample.gt_instances) for _, samples in labeled for sample in samples]
         values = {"loss": sum(losses.values()), **losses, "unlabeled_weight": weight, "boxes_per_image": fmean(boxes)}
         return values | {"matched/labelled": matched} | self._pseudo_box_statistics(pseudo_boxes)
@@ -144,8 +160,10 @@ class ConsistentTeacher(TrainableModel):
         if self.schedule.teacher_runs(step):
             self._label([branch["unsup_teacher"]], [branch["unsup_student"]])
         if weight > 0:
-            factor = weight * sparse_batch_factor(data_samples["unsup_student"])
-            unsup = loss_sums(self.student, branch["unsup_student"]).scaled(factor).normalised()
+            for (batch,), share in self._lessons([branch["unsup_student"]]):
+                factor = share * weight * sparse_batch_factor(batch[1])
+                losses = loss_sums(self.student, batch).scaled(factor).normalised()
+                unsup = {name: unsup[name] + losses[name] for name in unsup}
         return {f"sup_{name}": sup[name] for name in sup} | {f"unsup_{name}": unsup[name] for name in sup}
 
     @torch.no_grad()
@@ -171,6 +189,12 @@ class ConsistentTeacher(TrainableModel):
             if doubtful is not None:
                 target.ignored_instances = transfer_pseudo_boxes(doubtful, source, target)
         return [boxes for boxes, _ in labels]
+
+    def _lessons(self, strong: list[Batch]) -> Iterator[tuple[list[Batch], float]]:
+        """What the student learns from the strong views, each with its share of the weight and its own normaliser."""
+        yield [pseudo_mixup(batch) for batch in strong] if self.mixup else strong, 1.0
+        if self.mosaic_weight > 0:
+            yield [pseudo_mosaic(batch) for batch in strong], self.mosaic_weight
 
     def _pseudo_box_statistics(self, pseudo_boxes: Sequence[InstanceData]) -> LogValues:
         if not pseudo_boxes:

@@ -85,8 +85,11 @@ class ViewRecipe:
                 if name not in valid:
                     raise UserError(f"A view has no operation '{name}'. {suggest(name, valid)}")
 
-    def __call__(self, photo: Photo, rng: np.random.Generator) -> View:
-        short_side = int(rng.integers(self.short_side[0], self.short_side[1] + 1))
+    def draw_short_side(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(self.short_side[0], self.short_side[1] + 1))
+
+    def __call__(self, photo: Photo, rng: np.random.Generator, short_side: int | None = None) -> View:
+        short_side = short_side or self.draw_short_side(rng)
         pixels, matrix = _resized(photo, self.long_side, short_side)
         height, width = pixels.shape[:2]
         if rng.random() < self.flip:

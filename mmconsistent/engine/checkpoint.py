@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.interfaces import TrainableModel
-from mmconsistent.engine.registry import MODELS, build, find_registered, is_registered
+from mmconsistent.engine.registry import MODELS, build, is_registered
 from mmconsistent.errors import UserError
 
 FORMAT_VERSION = 1
-TASKS = ("detection", "classification", "contrastive")
+TASKS = ("detection", "classification", "contrastive", "openworld")
 # Through these keys MMEngine and MMDetection import modules or read other files.
 _ACTIVE_KEYS = {"_scope_", "init_cfg", "pretrained", "batch_augments"}
 
@@ -64,7 +64,26 @@ def load_checkpoint(model: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is not an mmconsistent checkpoint. For backbone weights, use --backbone.")
     if checkpoint["format_version"] != FORMAT_VERSION:
         raise UserError(f"{path} has format version {checkpoint['format_version']}. Upgrade mmconsistent to open it.")
+    _screen_settings(checkpoint["meta"], path)
     return checkpoint
+
+
+def _screen_settings(meta: Any, path: Path) -> None:
+    """Refuse settings from which MMEngine would import anything, and drop those through which it would read files."""
+    config = meta.get("config") if isinstance(meta, dict) else None
+    if not isinstance(config, dict) or not isinstance(config.get("model"), dict):
+        raise UserError(f"{path} is refused: its settings are not plain values. Config text in it is never run.")
+    if meta.get("task") not in TASKS:
+        raise UserError(f"{path} is for the unknown task {meta.get('task')!r}. Upgrade mmconsistent to open it.")
+    importlib.import_module(f"mmconsistent.{meta['task']}")
+    for part in nested_dicts(config["model"]):
+        name = part.get("type", "nms")
+        if name != "nms" and not is_registered(TASK_UTILS, name) and not is_registered(MODELS, name):
+            raise UserError(
+                f"{path} is refused: '{name}' is not a registered type. Import its module first, if you trust it."
+            )
+        for key in _ACTIVE_KEYS & part.keys():
+            del part[key]
 
 
 def load_plain_data(path: Path) -> Any:
@@ -77,18 +96,9 @@ def load_plain_data(path: Path) -> Any:
 
 
 def restore_model(checkpoint: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> TrainableModel:
-    """The checkpoint's model in eval mode, on the CPU. ``settings`` replaces the stored model settings."""
+    """A loaded checkpoint's model in eval mode, on the CPU. ``settings`` replaces the stored model settings."""
     meta = checkpoint["meta"]
-    if meta["task"] not in TASKS:
-        raise UserError(f"The checkpoint is for the unknown task {meta['task']!r}.")
-    importlib.import_module(f"mmconsistent.{meta['task']}")
-    settings = settings or meta["config"]["model"]
-    for part in nested_dicts(settings):
-        if "type" in part and part["type"] != "nms" and not is_registered(TASK_UTILS, part["type"]):
-            find_registered(MODELS, part["type"])
-        for key in _ACTIVE_KEYS & part.keys():
-            del part[key]
-    model = build(MODELS, settings, classes=tuple(meta["classes"]))
+    model = build(MODELS, settings or meta["config"]["model"], classes=tuple(meta["classes"]))
     load_weights(model, checkpoint["state_dict"], "The checkpoint")
     return model.eval()
 

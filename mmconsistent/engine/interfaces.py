@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mmengine.model import BaseModel
@@ -21,7 +22,7 @@ class TaskData(ABC):
     nothing: each split is read when first used, so scoring needs no training files.
     """
 
-    task: str  # the package that registers the model: "detection", "classification" or "contrastive"
+    task: str  # the package that registers the model: "detection", "classification", "contrastive" or "openworld"
 
     @property
     @abstractmethod
@@ -106,7 +107,8 @@ class TrainableModel(BaseModel):
 class Evaluation:
     """Scores as fractions, and any other plain values for ``metrics.json`` and the checkpoint.
 
-    The report shows ``details["per_class"]``, a mapping of class name to {column: number}, as a table.
+    The report shows ``details["per_class"]``, a mapping of class name to {column: number}, as a table, and likewise
+    each value of ``details["tables"]`` under its title.
     """
 
     scores: dict[str, float]
@@ -122,6 +124,13 @@ class Evaluator(ABC):
     def evaluate(self, model: Any) -> Evaluation:
         """Called on every rank, in eval mode and without gradients. Every rank gets the same result."""
 
+    def diagnostics(self, model: Any) -> dict[str, float]:
+        """Further values for the report, which may read the training images. Called like ``evaluate``, in training."""
+        return {}
+
     def figures(self, model: Any) -> dict[str, Image.Image]:
         """Pictures for the report, by title. Called on rank 0 alone after the last ``evaluate``: no collectives."""
         return {}
+
+    def write_files(self, model: Any, folder: Path) -> None:  # noqa: B027
+        """Results other than the model, for the run folder. Called like ``figures``."""

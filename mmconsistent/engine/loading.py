@@ -29,7 +29,11 @@ def default_workers() -> int:
 
 
 def prefetch(
-    load: Callable[[int], Loaded], numbers: Sequence[int], workers: int | None = None, ahead: int = 1
+    load: Callable[[int], Loaded],
+    numbers: Sequence[int],
+    workers: int | None = None,
+    ahead: int = 1,
+    pin_memory: bool = False,
 ) -> Generator[Loaded, None, None]:
     """Yield ``load(number)`` for each number in order, with at least ``ahead`` results kept ready by the workers."""
     workers = default_workers() if workers is None else workers
@@ -40,7 +44,7 @@ def prefetch(
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=max(2, -(-ahead // workers)) if workers else None,
-        pin_memory=torch.cuda.is_available(),
+        pin_memory=pin_memory and torch.cuda.is_available(),
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # leaves the global generator alone
     )
@@ -69,9 +73,12 @@ class StepBatches:
             )
         self.own_parts = share_of(self.parts, rank, ranks)
 
-    def iterate(self, steps: range, workers: int | None) -> Generator[list[MicroBatch], None, None]:
+    def iterate(
+        self, steps: range, workers: int | None, pin_memory: bool = False
+    ) -> Generator[list[MicroBatch], None, None]:
         count = len(self.own_parts)
-        with closing(prefetch(self._load, range(steps.start * count, steps.stop * count), workers, count)) as loaded:
+        numbers = range(steps.start * count, steps.stop * count)
+        with closing(prefetch(self._load, numbers, workers, count, pin_memory)) as loaded:
             for _ in steps:
                 yield list(islice(loaded, count))
 

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from mmengine.runner import BaseLoop
 from torch import Tensor, nn
 
 from mmconsistent.data.samplers import keyed_rng
-from mmconsistent.engine.distributed import average_over_ranks, current_device
+from mmconsistent.engine.distributed import average_over_ranks, current_device, gather_lists
 from mmconsistent.engine.interfaces import MicroBatch, Step
 from mmconsistent.engine.loading import StepBatches
 from mmconsistent.engine.registry import call_with_settings
@@ -38,10 +38,16 @@ class LoopSettings:
     log_interval: int = 50
     keep_checkpoints: int = 2
     workers: int | None = None  # each rank's processes for training batches; None picks by the hardware
+    # For GPUs, where none of them has been tried.
+    pin_memory: bool = False
+    channels_last: bool = False
+    compile: bool = False  # the backbones and necks, for any image size
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = 0 if name == "workers" else 1
+            if name in ("pin_memory", "channels_last", "compile"):
+                continue
             if value is not None and (not isinstance(value, int) or value < least):
                 raise UserError(f"train_cfg.{name} must be a whole number from {least} up, not {value!r}.")
 
@@ -67,20 +73,27 @@ class StepLoop(BaseLoop):
         self.step = Step(0, len(self.stage.steps))
         self.updater: Updater
         self.updater_state: Mapping[str, Any] | None = None  # from the checkpoint that is resumed
-        self._skips_in_a_row = 0
+        self.unreadable: list[str] = []  # the unlabelled files that any rank replaced in the latest step
+        self._skips_in_a_row = self._skips = 0
         self._stop_asked = False
 
     def run(self) -> None:
         with self._stopping_on_signals():
-            for stage in self.stages:
-                self.stage = stage
-                if self.iter < stage.steps.stop:
-                    self._run_stage(stage)
+            for _ in self.steps():
+                pass
+
+    def steps(self) -> Generator[list[MicroBatch], None, None]:
+        """Takes the remaining steps one at a time, and yields each one's batch once it is done."""
+        _speed_up(self.runner.model, self.settings)
+        for stage in self.stages:
+            self.stage = stage
+            if self.iter < stage.steps.stop:
+                yield from self._run_stage(stage)
 
     def is_due(self, interval: int) -> bool:
         return self.iter % interval == 0 or self.iter == self.stage.steps.stop
 
-    def _run_stage(self, stage: Stage) -> None:
+    def _run_stage(self, stage: Stage) -> Iterator[list[MicroBatch]]:
         runner, batches = self.runner, self.batches[stage.name]
         first = self.iter - stage.steps.start
         self._begin_stage(stage, resumed=first > 0)
@@ -95,10 +108,11 @@ class StepLoop(BaseLoop):
         )
         indices = range(first, len(stage.steps))
         weight = runner.world_size / batches.parts
-        with closing(batches.iterate(indices, self.settings.workers)) as loaded:
+        with closing(batches.iterate(indices, self.settings.workers, self.settings.pin_memory)) as loaded:
             for index, micro_batches in zip(indices, loaded, strict=True):
                 self.step = Step(index, len(stage.steps), weight, self.updater.backward, self.updater.autocast)
                 self._run_step(micro_batches)
+                yield micro_batches
 
     def _run_step(self, micro_batches: list[MicroBatch]) -> None:
         runner = self.runner
@@ -137,8 +151,13 @@ class StepLoop(BaseLoop):
         model = self.runner.model
         self._seed_torch("step", self.runner.rank)
         buffers = list(model.buffers())
-        buffers_before = [buffer.clone() for buffer in buffers]
-        values = _mean_over_ranks({**model.accumulate_gradients(micro_batches, self.step), "stop": self._stop_asked})
+        buffers_before = [torch.empty_like(buffer) for buffer in buffers]
+        if buffers:
+            torch._foreach_copy_(buffers_before, buffers)
+        unreadable = [problem for batch in micro_batches for problem in batch.get("unreadable", ())]
+        own_values = model.accumulate_gradients(micro_batches, self.step)
+        values = _mean_over_ranks({**own_values, "stop": self._stop_asked, "unreadable": len(unreadable)})
+        self.unreadable = gather_lists(unreadable) if values.pop("unreadable") else []
         stopping = values.pop("stop") > 0
         lr = self.updater.peak_lr * self.stage.schedule.factor(self.step.index, self.step.total)
         grad_norm = self.updater.update(lr, values["loss"])
@@ -154,8 +173,10 @@ class StepLoop(BaseLoop):
 
     def _note_skipped_step(self, values: Mapping[str, float]) -> None:
         culprits = ", ".join(name for name, value in values.items() if not math.isfinite(value)) or "the gradients"
-        self.runner.logger.warning(f"Step {self.iter + 1} is skipped. Not finite: {culprits}.")
         self._skips_in_a_row += 1
+        self._skips += 1
+        tell = self.runner.warn if self._skips == 1 else self.runner.logger.warning  # the report needs it once
+        tell(f"Step {self.iter + 1} is skipped ({self._skips} so far). Not finite: {culprits}.")
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"Training diverged: {MAX_SKIPS_IN_A_ROW} steps in a row were not finite ({culprits}). Lower "
@@ -178,6 +199,14 @@ class StepLoop(BaseLoop):
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def _speed_up(model: nn.Module, settings: LoopSettings) -> None:
+    for name, module in model.named_modules():
+        if settings.channels_last and isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        if settings.compile and name.endswith(("backbone", "neck")):
+            module.compile(dynamic=True)
 
 
 def _mean_over_ranks(values: Mapping[str, Tensor | float]) -> dict[str, float]:

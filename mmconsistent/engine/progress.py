@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from mmengine.hooks import Hook
 from torch.utils.tensorboard import SummaryWriter
 
-from mmconsistent.engine.interfaces import MicroBatch
 from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
@@ -77,13 +76,13 @@ class UnreadableImagesHook(Hook):
         self._problems: set[str] = set()
         self._recent_share = 0.0
 
-    def before_train_iter(self, runner: "StepRunner", batch_idx: int, data_batch: list[MicroBatch]) -> None:
-        problems = [problem for micro_batch in data_batch for problem in micro_batch.get("unreadable", ())]
+    def after_train_iter(self, runner: "StepRunner", **_: Any) -> None:
+        problems = runner.train_loop.unreadable
         for problem in problems:
             if problem not in self._problems:
                 self._problems.add(problem)
                 runner.warn(f"Skipping an unlabelled image ({len(self._problems)} so far). {problem}")
-        images = runner.train_loop.stage.source.global_batch / runner.world_size
+        images = runner.train_loop.stage.source.global_batch
         self._recent_share += 0.02 * (len(problems) / images - self._recent_share)  # over about 50 steps
         if len(self._problems) >= self.MIN_FILES and self._recent_share > self.MAX_SHARE:
             raise UserError(

@@ -1,5 +1,7 @@
 """The MMEngine runner that every method trains on."""
 
+import json
+import re
 import time
 import uuid
 from importlib.metadata import version
@@ -22,6 +24,7 @@ from mmconsistent.engine.progress import ProgressHook, UnreadableImagesHook
 from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
 from mmconsistent.engine.resume import check_resumable, check_same_meaning
 from mmconsistent.engine.run_folder import RunFolder
+from mmconsistent.engine.scoring import score_checkpoint
 from mmconsistent.engine.stages import plan_stages
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
@@ -76,8 +79,9 @@ class StepRunner(Runner):
             raise
 
     @classmethod
-    def from_cfg(cls, cfg: Config) -> "StepRunner":
-        return cls(cfg)
+    def from_cfg(cls, cfg: Config) -> Any:
+        """MMDetection's test script builds a runner as its train script does, and must not claim a run folder."""
+        return _TrainOrTest(cfg) if cfg.get("load_from") else cls(cfg)
 
     def train(self) -> TrainableModel:
         try:
@@ -94,6 +98,10 @@ class StepRunner(Runner):
                 barrier()
             finally:
                 self.call_hook("after_run")
+        except RuntimeError as error:
+            if self.world_size == 1 or not re.search(r"by peer|Broken pipe|Connection closed", str(error)):
+                raise
+            raise UserError("Another rank has stopped; see its message. Then run again with --resume.") from error
         finally:
             self.folder.release()
         return self.model
@@ -118,6 +126,7 @@ class StepRunner(Runner):
         keep, updater = loop.settings.keep_checkpoints, loop.updater.state_dict()
         self.folder.save_step(self.checkpoint_meta(), self.model.state_dict(), keep, updater=updater)
 
+    @master_only
     def warn(self, message: str) -> None:
         """Tell the user in the log and in the report."""
         self.logger.warning(message)
@@ -191,6 +200,7 @@ class StepRunner(Runner):
     @torch.no_grad()
     def _evaluate(self) -> Evaluation:
         evaluation = self.evaluator.evaluate(self.model.eval())
+        evaluation.scores |= self.evaluator.diagnostics(self.model)
         self.model.train()
         return evaluation
 
@@ -204,6 +214,7 @@ class StepRunner(Runner):
         facts |= {"hardware": f"{self.world_size} × {_device_name()}"}
         with torch.no_grad():
             figures = self.evaluator.figures(self.model.eval())
+            self.evaluator.write_files(self.model, self.folder.path)
         self.folder.write_metrics({**self.evaluation.scores, **facts, **self.evaluation.details}, figures)
         self.logger.info(f"Done. The report is {write_report([self.folder.path])}")
 
@@ -225,6 +236,21 @@ class StepRunner(Runner):
 
     def _log_env(self, env_cfg: Any) -> None:
         """The versions go into every checkpoint instead; MMEngine's listing calls compilers."""
+
+
+class _TrainOrTest:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def train(self) -> TrainableModel:
+        return StepRunner(self.config).train()
+
+    def test(self) -> dict[str, float]:
+        join_job(self.config.get("launcher", "none"))
+        scores = score_checkpoint(self.config, load_checkpoint(self.config.load_from)).scores
+        if is_main_process():
+            print(json.dumps(scores, indent=2))
+        return scores
 
 
 def _device_name() -> str:

@@ -16,6 +16,8 @@ TITLES = {
     "pseudo_boxes": "Pseudo boxes per image, by class",
     "pseudo_boxes_per_image": "Pseudo boxes per image",
     "unlabeled_weight": "Weight of the unlabelled loss",
+    "pseudo_box_quality": "Pseudo boxes against hidden labels",
+    "inconsistency": "Inconsistency: 1 − mAP against the previous teacher",
     "lr": "Learning rate",
 }
 _LOG_ONLY = ("grad_norm", "threshold", "boxes_per_image", "matched", "coco", "AP75")
@@ -35,11 +37,8 @@ def draw_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], main_score
                         group, name = "loss", "" if key == "loss" else key
                     if group in _LOG_ONLY or (group == "loss" and name and len(histories) > 1):
                         continue
-                    title = (
-                        f"Validation {group}"
-                        if kind == "val"
-                        else TITLES.get(group, group.replace("_", " ").capitalize())
-                    )
+                    plain_title = f"Validation {group}" if kind == "val" else group.replace("_", " ").capitalize()
+                    title = TITLES.get(group, plain_title)
                     line = ", ".join(filter(None, [run if len(histories) > 1 else "", name, _stage(record, group)]))
                     plots[title][line or "all"].append((record["step"], value))
     order = sorted(plots, key=lambda title: (title != f"Validation {main_score}", title == TITLES["lr"]))

@@ -13,7 +13,19 @@ from mmconsistent.errors import UserError
 from mmconsistent.reports.curves import draw_curves
 from mmconsistent.reports.run_files import BASELINE_FOLDER, read_history, read_metrics
 
-HEADLINE_SCORES = ("mAP", "AP50", "AP75", "student_mAP", "accuracy", "macro_f1", "silhouette")
+HEADLINE_SCORES = (
+    "mAP",
+    "AP50",
+    "AP75",
+    "student_mAP",
+    "accuracy",
+    "macro_f1",
+    "silhouette",
+    "nmi",
+    "ari",
+    "kmeans_accuracy",
+    "known_accuracy",
+)
 FAIRNESS_FACTS = {"steps": "steps", "split_hash": "splits", "seed": "seeds", "score_threshold": "score thresholds"}
 MAX_CLASS_ROWS = 200
 
@@ -28,6 +40,11 @@ class Run:
     @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(record["warning"] for record in self.history if "warning" in record))
+
+    @property
+    def tables(self) -> dict[str, dict[str, dict[str, Any]]]:
+        per_class = self.metrics.get("per_class")
+        return self.metrics.get("tables", {}) | ({"Class": per_class} if per_class else {})
 
     @property
     def figures(self) -> dict[str, str]:
@@ -74,10 +91,17 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
 def _verdict(runs: Sequence[Run]) -> str:
     sentences = []
     for run in runs:
-        score = run.metrics.get("main_score")
+        score = next(
+            (
+                name
+                for name in (run.metrics.get("main_score"), *HEADLINE_SCORES)
+                if name in HEADLINE_SCORES and name in run.metrics
+            ),
+            None,
+        )
         if not run.metrics:
             sentences.append(f"{run.name} has not finished: it is at step {run.history[-1]['step']:,}.")
-        elif score in run.metrics:
+        elif score:
             sentences.append(
                 f"{run.name}: {100 * run.metrics[score]:.1f} {score} after {run.metrics['steps']:,} steps."
             )

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,10 @@ from mmconsistent.data.drawing import draw_boxes
 from mmconsistent.data.images import image_size, read_image
 from mmconsistent.data.writers import refuse_existing, relative_to_file, write_csv, write_detections
 from mmconsistent.errors import UserError
+
+if TYPE_CHECKING:
+    from mmconsistent.classification.predictor import ClassifierPredictor
+    from mmconsistent.openworld.fewshot.predictor import FewShotPredictor
 
 DRAWN_LONG_SIDE = 1600
 
@@ -108,11 +112,8 @@ class DetectionModel(Model):
 
 
 class ClassificationModel(Model):
-    def __init__(self, checkpoints: Sequence[Mapping[str, Any]], flips: bool) -> None:
-        from mmconsistent.classification.predictor import ClassifierPredictor
-
-        self.predictor = ClassifierPredictor(checkpoints, flips)
-        self.classes = self.predictor.classes
+    def __init__(self, predictor: "ClassifierPredictor | FewShotPredictor") -> None:
+        self.predictor, self.classes = predictor, predictor.classes
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         return image

@@ -20,19 +20,35 @@ from mmconsistent.workflows.inputs import extract_frames, is_video, list_images
 from mmconsistent.workflows.models import ClassificationModel, DetectionModel, Model, Prediction
 
 
-def load(model: StrPath, *more_models: StrPath, threshold: float | None = None, flips: bool = False) -> Model:
+def load(
+    model: StrPath,
+    *more_models: StrPath,
+    threshold: float | None = None,
+    flips: bool = False,
+    examples: StrPath | None = None,
+) -> Model:
     """Open a run folder's best.pth, or a checkpoint.
 
     Args:
         more_models: Further classifiers, such as other folds, whose probabilities are averaged in.
         threshold: For a detector, one score threshold in place of the run's per-class ones.
         flips: For a classifier, also average over the mirrored image.
+        examples: A folder with a few images of each class, among which images are then classified. ``model`` is a
+            few-shot model, a timm name or a backbone file.
     """
+    if examples is not None:
+        from mmconsistent.openworld.fewshot.predictor import FewShotPredictor
+
+        if more_models or flips or threshold is not None:
+            raise UserError("--examples takes one model, and neither --flips nor --threshold.")
+        return ClassificationModel(FewShotPredictor(str(model), Path(examples)))
     checkpoints = [load_checkpoint(Path(path)) for path in (model, *more_models)]
     if checkpoints[0]["meta"]["task"] != "detection":
+        from mmconsistent.classification.predictor import ClassifierPredictor
+
         if threshold is not None:
             raise UserError("A threshold applies to detectors only.")
-        return ClassificationModel(checkpoints, flips)
+        return ClassificationModel(ClassifierPredictor(checkpoints, flips))
     if more_models or flips:
         raise UserError("Averaging several models, or flips, applies to classifiers only.")
     return DetectionModel(checkpoints[0], threshold)

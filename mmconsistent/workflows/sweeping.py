@@ -39,8 +39,7 @@ class Job:
         config = self.folder.with_name(f"{self.folder.name}.py")
         config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(config_text(plain_settings(self.recipe)), encoding="utf-8")
-        meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-        launcher = ["-m", "mmconsistent.cli.launch", "--nproc-per-node", str(ranks), *meeting] if ranks > 1 else []
+        launcher = ["-m", "mmconsistent.cli.launch", "--nproc-per-node", str(ranks)] if ranks > 1 else []
         return [
             sys.executable,
             *launcher,

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
@@ -33,9 +35,12 @@ def random_set(root, seed, boxes=20):
     )
 
 
-@pytest.mark.parametrize(("seed", "boxes"), [(0, 20), (1, 20), (2, 20), (3, 1), (4, 0)])
 @pytest.mark.parametrize("format", FORMATS)
-def test_round_trip(tmp_path, format, seed, boxes):
+@settings(max_examples=10)
+@given(seed=st.integers(0, 10**6), boxes=st.integers(0, 30))
+@example(seed=4, boxes=0)
+def test_round_trip(tmp_path_factory, format, seed, boxes):
+    tmp_path = tmp_path_factory.mktemp(format)
     written = random_set(tmp_path / "in/photos", seed, boxes)
     before = set(tmp_path.rglob("*"))
     out = tmp_path / "out"

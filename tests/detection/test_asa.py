@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,9 +30,10 @@ def random_inputs(seed, boxes):
 
 
 @every_case("asa")
-def test_assignment_is_the_released_one(case):
+@pytest.mark.parametrize("sync_free", [False, True])
+def test_assignment_is_the_released_one(case, sync_free):
     priors, logits, boxes, gt_boxes, labels = inputs_of(case)
-    settings = {"topk": case["topk"], "iou_weight": case["iou_weight"]}
+    settings = {"topk": case["topk"], "iou_weight": case["iou_weight"], "sync_free": sync_free}
     result = asa_assign(priors, logits[None], boxes[None], [gt_boxes], [labels], **settings)
     assert result.gt_index[0].tolist() == case["expected"]["assigned_gt"]
     positive = result.gt_index[0] >= 0
@@ -95,3 +97,11 @@ def test_positives_are_valid_candidates_whatever_the_order_of_the_boxes(seed, co
     assert not (positive & ~(valid[0] & inside_any_box(priors, gt_boxes))).any()
     assert torch.equal(gt_index[1], torch.where(positive, count - 1 - gt_index[0], -1))
     torch.testing.assert_close(iou[0, positive], box_iou(boxes, gt_boxes)[positive, gt_index[0, positive]])
+
+
+@given(st.integers(0, 10**6), st.integers(1, 12), st.integers(0, 64))
+def test_the_sync_free_form_assigns_alike(seed, count, valid_cells):
+    priors, logits, boxes, gt_boxes, labels = random_inputs(seed, count)
+    arguments = priors, logits[None], boxes[None], [gt_boxes], [labels]
+    valid = torch.arange(64)[None] < valid_cells
+    torch.testing.assert_close(asa_assign(*arguments, valid=valid, sync_free=True), asa_assign(*arguments, valid=valid))

@@ -127,3 +127,13 @@ def test_missing_data_shows_the_expected_layout(tmp_path):
     data = build(DATA, {**read_config("consistent_teacher_coco10").data, "root": tmp_path})
     with pytest.raises(UserError, match=r"(?s)--data-root.*annotations/instances_train2017.json   <- missing.*val2017"):
         data.describe()
+
+
+def test_views_that_share_a_pass_can_share_a_size_however_many_ranks_split_it(scenes):
+    source = batches_of(scenes, labeled=4, unlabeled=4, micro_batches=2)
+    source.shared_size = True
+    sizes = [{view.image.shape for view in source.load(step, 0, 2)["unsup_student"]} for step in range(5)]
+    assert {len(own) for own in sizes} == {1}
+    assert len(set.union(*sizes)) > 1
+    halves = [source.load(3, part, 4) for part in (2, 3)]
+    assert same(images_of(halves), images_of([source.load(3, 1, 2)]))

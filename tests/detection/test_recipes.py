@@ -76,12 +76,14 @@ def test_the_papers_recipe_is_as_published():
     assert [read_config(f"consistent_teacher_coco{percent}").data.percent for percent in (1, 2, 5, 10)] == [1, 2, 5, 10]
 
 
-def test_a_config_runs_under_mmdetections_own_train_script(scenes, tmp_path):
+def test_a_config_runs_under_mmdetections_own_scripts(scenes, tmp_path):
     script = Path(mmdet.__file__).parent / ".mim/tools/train.py"
     finish(
         start(sys.executable, script, "configs/demo.py", *quick_arguments(scenes, tmp_path)[2:], f"data.root={scenes}")
     )
     assert read_metrics(tmp_path)["steps"] == 4
+    output = finish(start(sys.executable, script.with_name("test.py"), tmp_path / "config.py", tmp_path / "step_4.pth"))
+    assert f'"mAP": {read_metrics(tmp_path)["mAP"]}' in output
 
 
 @pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_atto", "swin_tiny_patch4_window7_224"])

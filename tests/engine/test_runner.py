@@ -1,39 +1,18 @@
 import json
-import math
 import multiprocessing
 import shutil
-import signal
 
 import pytest
 import torch
-from mmengine.hooks import Hook
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mmconsistent.cli.main import main
-from mmconsistent.engine import checkpoint as checkpoints
-from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
+from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import plain_settings, read_config
 from mmconsistent.engine.loading import prefetch
-from mmconsistent.engine.loop import RunStopped
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
-from tests.helpers import assert_same_weights, quick_runner, weights_of
-
-
-class Before(Hook):
-    def __init__(self, steps, action):
-        self.steps, self.action = steps, action
-
-    def before_train_iter(self, runner, batch_idx, data_batch):
-        if batch_idx in self.steps:
-            self.action(data_batch)
-
-
-def train_with(hook, *args, **options):
-    runner = quick_runner(*args, **options)
-    runner.register_hook(hook)
-    runner.train()
-    return runner
+from tests.helpers import assert_same_weights, quick_runner
 
 
 def copy_of_run(run, target, until_step):
@@ -61,33 +40,6 @@ def test_resume_is_exact_before_and_after_the_unlabelled_start(scenes, detection
     quick_runner(scenes, tmp_path, {"train_cfg.workers": 1}, resume=True).train()
     assert_same_weights(tmp_path / "step_4.pth", detection_run / "step_4.pth")
     assert read_history(tmp_path) == read_history(detection_run)
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_stops_after_the_step(scenes, detection_run, tmp_path, number):
-    with pytest.raises(RunStopped, match="after step 3"):
-        train_with(Before({2}, lambda _: signal.raise_signal(number)), scenes, tmp_path)
-    assert_same_weights(tmp_path / "step_3.pth", detection_run / "step_3.pth")
-
-
-def test_a_cut_off_checkpoint_gives_way_to_the_one_before(scenes, detection_run, tmp_path):
-    copy_of_run(detection_run, tmp_path, 3)
-    (tmp_path / "step_3.pth").write_bytes((tmp_path / "step_3.pth").read_bytes()[:50_000])
-    quick_runner(scenes, tmp_path, resume=True).train()
-    assert_same_weights(tmp_path / "step_4.pth", detection_run / "step_4.pth")
-    assert "step_3.pth is cut off" in max(tmp_path.glob("*/*.log")).read_text()
-
-
-def test_a_full_disk_leaves_the_last_good_checkpoint(scenes, detection_run, tmp_path, monkeypatch):
-    def half_written(_, file):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    copy_of_run(detection_run, tmp_path, 2)
-    monkeypatch.setattr(checkpoints.torch, "save", half_written)
-    with pytest.raises(UserError, match="disk full"):
-        quick_runner(scenes, tmp_path, {"train_cfg.checkpoint_interval": 1}, resume=True).train()
-    assert sorted(path.name for path in tmp_path.glob("*step_*")) == ["step_1.pth", "step_2.pth"]
 
 
 @pytest.mark.parametrize(
@@ -133,33 +85,6 @@ def test_a_folder_holds_one_run(scenes, detection_run, tmp_path):
         quick_runner(scenes, tmp_path)
 
 
-def poison(batch):
-    batch[0]["sup"][0] = batch[0]["sup"][0]._replace(image=batch[0]["sup"][0].image * math.nan)
-
-
-def test_a_step_that_is_not_finite_reaches_no_weight_statistic_or_queue(scenes, detection_run, tmp_path):
-    train_with(Before({3}, poison), scenes, tmp_path)
-    before, after = weights_of(detection_run / "step_3.pth"), weights_of(tmp_path / "step_4.pth")
-    assert all(tensor.isfinite().all() for tensor in after.values())
-    assert all(torch.equal(after[key], before[key]) for key in before if not key.startswith("teacher."))
-
-
-def test_repeated_steps_that_are_not_finite_stop_the_run(scenes, tmp_path):
-    with pytest.raises(UserError, match=r"diverged.*sup_loss_cls"):
-        train_with(
-            Before(range(99), poison), scenes, tmp_path, {"train_cfg.max_iters": 99, "model.unlabeled.weight": 0}
-        )
-
-
-def test_an_unreadable_unlabelled_image_is_named_once(scenes, tmp_path):
-    root = shutil.copytree(scenes, tmp_path / "scenes")
-    runner = quick_runner(root, tmp_path / "run", {"batches.unlabeled": 12})
-    (root / runner.data.unlabeled.paths[0]).unlink()
-    runner.train()
-    (warning,) = [record["warning"] for record in read_history(tmp_path / "run") if "warning" in record]
-    assert runner.data.unlabeled.paths[0] in warning
-
-
 def test_mixed_precision_trains(scenes, detection_run, tmp_path):
     settings = {"optim_wrapper.dtype": "bfloat16", "train_cfg.max_iters": 1, "model.unlabeled.start_step": 0}
     quick_runner(scenes, tmp_path, settings, amp=True).train()
@@ -168,11 +93,15 @@ def test_mixed_precision_trains(scenes, detection_run, tmp_path):
     assert half == pytest.approx(full, rel=0.1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_mixed_precision_trains_on_a_gpu(scenes, tmp_path, dtype):
-    quick_runner(scenes, tmp_path, {"optim_wrapper.dtype": dtype, "optim_wrapper.loss_scale": 512}, amp=True).train()
-    assert [record["train"] for record in read_history(tmp_path) if "train" in record][-1]["unsup_loss_cls"] > 0
+def test_the_gpu_options_change_no_result(scenes, detection_run, tmp_path):
+    settings = {
+        "train_cfg.channels_last": True,
+        "train_cfg.pin_memory": True,
+        "model.detector.train_cfg.assigner.sync_free": True,
+    }
+    quick_runner(scenes, tmp_path, settings | {"train_cfg.max_iters": 1}).train()
+    fast, usual = (read_history(run)[0]["train"] for run in (tmp_path, detection_run))
+    assert fast == pytest.approx(usual, rel=1e-3)
 
 
 def test_the_test_command_scores_either_detector(scenes, detection_run, capsys):
@@ -183,25 +112,6 @@ def test_the_test_command_scores_either_detector(scenes, detection_run, capsys):
         results.append(json.loads(capsys.readouterr().out))
     assert results[0]["per_class"] == read_metrics(detection_run)["per_class"]
     assert [result["scored_model"] for result in results] == ["teacher", "student"]
-
-
-class RunsCode:
-    def __init__(self, marker):
-        self.marker = marker
-
-    def __reduce__(self):
-        return self.marker.touch, ()
-
-
-def test_a_checkpoint_runs_nothing(detection_run, tmp_path):
-    checkpoint = load_checkpoint(detection_run)
-    torch.save(checkpoint | {"extra": RunsCode(tmp_path / "ran")}, tmp_path / "object.pth")
-    with pytest.raises(UserError, match="other than tensors"):
-        load_checkpoint(tmp_path / "object.pth")
-    assert not (tmp_path / "ran").exists()
-    checkpoint["meta"]["config"]["model"]["detector"]["neck"]["norm_cfg"] = {"type": "pathlib.Path"}
-    with pytest.raises(UserError, match="not a registered"):
-        restore_model(checkpoint)
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(detection_run, tmp_path):

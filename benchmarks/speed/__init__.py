@@ -1,0 +1,1 @@
+"""Our speed beside stock MMDetection's, measured in turn in one run. docs/speed.md has the method."""

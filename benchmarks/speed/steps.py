@@ -1,0 +1,145 @@
+"""Whole training steps of the COCO recipe's 1 + 4 images, loading included, from random weights.
+
+The contenders draw their own sizes. So that luck does not decide, each time is divided by its images' unpadded
+pixels, a student's counting three times for the backward pass, and scaled to the recipe's mean step.
+"""
+
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from statistics import fmean
+
+import torch
+from mmdet.engine.hooks import MeanTeacherHook
+from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
+from torch import Tensor
+
+from benchmarks.speed.maths import random_queues
+from benchmarks.speed.stock import StockTeacher, stock_loader
+from benchmarks.speed.timing import seconds
+from mmconsistent.detection.detector import complete_config
+from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.loading import default_workers
+from mmconsistent.engine.registry import BATCHES, DATA, MODELS, build
+from mmconsistent.engine.runner import StepRunner
+from mmconsistent.recipes import load_recipe
+
+PASSES = {"sup": 3, "unsup_teacher": 1, "unsup_student": 3}
+ONE_DEVICE = {
+    "batches": {"labeled": 1, "unlabeled": 4, "micro_batches": 1},
+    "model.detector.backbone.weights": None,
+    "model.detector.test_cfg.score_thr": 0.005,  # so that an untrained teacher gives boxes
+    "model.unlabeled.start_step": 0,
+    "train_cfg.log_interval": 1000,
+}
+GPU_OPTIONS = {
+    "train_cfg": {"pin_memory": True, "channels_last": True},
+    "optim_wrapper.optimizer.fused": True,
+    "model.detector.train_cfg.assigner.sync_free": True,
+}
+
+Images = dict[str, list[Tensor]]
+Steps = Iterator[Images]  # each `next` takes a step, and gives its unpadded images
+
+
+def our_steps(recipe: Config) -> Steps:
+    with tempfile.TemporaryDirectory() as recipe.work_dir:
+        runner = StepRunner(recipe, log_level="ERROR")
+        runner.load_or_resume()
+        runner.model.pseudo_filter.queues.copy_(random_queues() / 50)
+        runner.call_hook("before_train")
+        with closing(runner.train_loop.steps()) as steps:
+            for (batch,) in steps:
+                yield _images(batch)
+
+
+def stock_steps(recipe: Config, amp: bool) -> Steps:
+    model, hook = (
+        StockTeacher(recipe.model.detector, random_queues() / 50).to(current_device()).train(),
+        MeanTeacherHook(),
+    )
+    wrapper = {"optimizer": dict(recipe.optim_wrapper.optimizer, lr=1e-5), "clip_grad": {"max_norm": 20}}
+    optimiser = build_optim_wrapper(model, wrapper | {"type": "AmpOptimWrapper" if amp else "OptimWrapper"})
+    for batch in stock_loader(recipe, default_workers()):
+        images = {name: [image for image in batch["inputs"][name] if image is not None] for name in PASSES}
+        model.train_step(batch, optimiser)
+        hook.momentum_update(model, 0.0005)
+        yield images
+
+
+def floor_steps(recipe: Config, amp: bool) -> Steps:
+    """The bare network on our sizes. A branch's pixels go in as one batch of its mean shape, with no padding."""
+    device, source = current_device(), _source(recipe)
+    network = (
+        build(MODELS, complete_config(recipe.model.detector, 80)).to(device, memory_format=torch.channels_last).train()
+    )
+    planned = [_images(source.load(step, 0, 1)) for step in range(recipe.train_cfg.max_iters)]
+    for images in planned:
+        for name, own in images.items():
+            shape = (round(fmean(image.shape[side] for image in own)) for side in (1, 2))
+            pixels = torch.randn(len(own), *shape, 3, device=device).permute(0, 3, 1, 2)
+            with torch.set_grad_enabled(PASSES[name] > 1), torch.autocast(device.type, torch.bfloat16, enabled=amp):
+                outputs = network.bbox_head(network.extract_feat(pixels))
+            if PASSES[name] > 1:
+                (outputs.logits.mean() + outputs.boxes.mean()).backward()
+        yield images
+
+
+def measure(args: Namespace) -> dict:
+    on_gpu = torch.cuda.is_available()
+    warm_up = 5 if on_gpu else 1
+
+    def recipe(settings: dict | None = None, amp: bool = False) -> Config:
+        options = ONE_DEVICE | {"train_cfg.max_iters": warm_up + args.steps + 2} | (settings or {})
+        return load_recipe(
+            "consistent_teacher_coco10", data_root=args.coco, image_size=args.image_size, amp=amp, cfg_options=options
+        )
+
+    contenders: dict[str, Callable[[], Steps]] = {
+        "ours": lambda: our_steps(recipe()),
+        "stock": lambda: stock_steps(recipe(), amp=False),
+        "floor": lambda: floor_steps(recipe(), amp=False),
+    }
+    if on_gpu:
+        contenders["ours_amp"] = lambda: our_steps(recipe(amp=True))
+        contenders["ours_amp_gpu_options"] = lambda: our_steps(recipe(GPU_OPTIONS, amp=True))
+        contenders["stock_amp"] = lambda: stock_steps(recipe(), amp=True)
+        contenders["floor_amp"] = lambda: floor_steps(recipe(), amp=True)
+
+    source, results = _source(recipe()), {}
+    mean_work = fmean(_work(_images(source.load(step, 0, 1))) for step in range(60))
+    for name, make in contenders.items():
+        with closing(make()) as steps:
+            results[name] = _time(steps, warm_up, args.steps, mean_work)
+    speeds = {name: result["images_a_second"] for name, result in results.items()}
+    ratios = {"ours_over_stock": speeds["ours"] / speeds["stock"], "floor_over_ours": speeds["floor"] / speeds["ours"]}
+    return results | ratios | {"image_size": args.image_size, "steps": args.steps}
+
+
+def _time(steps: Steps, warm_up: int, count: int, mean_work: float) -> dict[str, float]:
+    for _ in range(warm_up):
+        next(steps)
+    work: list[int] = []
+    taken = seconds(lambda: work.extend(_work(next(steps)) for _ in range(count)))
+    result = {"images_a_second": 5 * sum(work) / mean_work / taken, "seconds": taken}
+    if torch.cuda.is_available():  # one more step, under the profiler
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            profiled = _work(next(steps))
+            torch.cuda.synchronize()
+        kernels = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6
+        result["gpu_busy"] = kernels / profiled * sum(work) / taken
+    return result
+
+
+def _source(recipe: Config):
+    return build(BATCHES, recipe.batches, data=build(DATA, recipe.data), seed=0)
+
+
+def _images(batch: dict) -> Images:
+    return {name: [view.image for view in batch[name]] for name in PASSES}
+
+
+def _work(images: Images) -> int:
+    return sum(PASSES[name] * image[0].numel() for name, own in images.items() for image in own)

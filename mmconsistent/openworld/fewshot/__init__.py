@@ -1,0 +1,1 @@
+"""Classifying classes that training never saw, from a few examples of each."""

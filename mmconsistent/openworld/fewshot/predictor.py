@@ -1,0 +1,67 @@
+"""Classifying new images from a folder of a few examples of each class, without training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmconsistent.backbones import backbone_settings
+from mmconsistent.classification.inference import prepare_image
+from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
+from mmconsistent.engine.distributed import current_device
+from mmconsistent.errors import UserError
+from mmconsistent.openworld.fewshot.learner import FewShotLearner
+from mmconsistent.openworld.samples import Squares, read_samples
+
+PRETRAINED_SIZE = 224
+MAX_EXAMPLES = 2000  # their feature maps are held in memory
+
+
+class FewShotPredictor:
+    """It has the interface of ``ClassifierPredictor``.
+
+    Args:
+        model: A few-shot run or checkpoint, which brings its method; or a timm name or backbone file, for which the
+            nearest class mean decides.
+        examples: Class folders, or a detection set whose boxes are the examples.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: str, examples: Path) -> None:
+        samples = read_samples(examples, None, None, min_box=1).without_empty_classes()
+        if len(samples.classes) < 2 or len(samples) > MAX_EXAMPLES:
+            raise UserError(
+                f"{examples} has {len(samples):,} examples of {len(samples.classes)} classes. Give at least two "
+                f"classes; with over {MAX_EXAMPLES:,} examples, train with `fit classification`."
+            )
+        self.learner = _learner(model).to(current_device()).eval()
+        self.classes, self.image_size = samples.classes, self.learner.image_size
+        self.label_numbers = list(range(len(self.classes)))
+        squares = Squares(samples, self.image_size)
+        self.support = [self._describe(squares.stack(members)) for members in samples.members()]
+
+    @torch.no_grad()
+    def probabilities(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        if not len(images):
+            return np.zeros((0, len(self.classes)), np.float32)
+        queries = self._describe(torch.stack([prepare_image(image, self.image_size) for image in images]))
+        return self.learner.method(queries, self.support).softmax(1).cpu().numpy()
+
+    def _describe(self, images: Tensor) -> Tensor:
+        return torch.cat([self.learner(group.to(current_device())) for group in images.split(16)])
+
+
+def _learner(model: str) -> FewShotLearner:
+    if Path(model).is_dir() or (Path(model).suffix == ".pth" and Path(model).is_file()):
+        learner = restore_model(load_checkpoint(model))
+        if not isinstance(learner, FewShotLearner):
+            raise UserError(f"{model} is no few-shot model. Export its backbone, and give that file instead.")
+        return learner
+    backbone = {"type": "TimmBackbone", **backbone_settings(model)}
+    if "name" not in backbone:
+        raise UserError(f"{model} does not say its architecture. Give a timm name, or a file from `export`.")
+    learner = FewShotLearner((), backbone, {"type": "NearestClassMean"}, PRETRAINED_SIZE)
+    learner.init_weights()
+    return learner

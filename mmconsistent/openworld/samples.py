@@ -1,0 +1,72 @@
+"""The labelled samples of the open-world recipes: whole images with a class each, or a detection set's boxes."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmconsistent.classification.data import ClassificationData
+from mmconsistent.classification.views import decoded_side, resize_square
+from mmconsistent.data.classification_set import ClassificationSet
+from mmconsistent.data.formats import detect_task, read_classification, read_detection
+from mmconsistent.engine.registry import DATA
+
+CACHE_BYTES = 2**29
+
+
+def read_samples(path: Path, images: Path | None, split: str | None, min_box: int) -> ClassificationSet:
+    """Boxes with a side under ``min_box`` pixels are left out."""
+    if detect_task(path) != "detection":
+        return read_classification(path, images, split=split)
+    boxes = ClassificationSet.from_boxes(read_detection(path, images, split=split))
+    assert boxes.crops is not None
+    return boxes.subset((boxes.crops[:, 2:] - boxes.crops[:, :2] >= min_box).all(1))
+
+
+class Squares:
+    """Samples stretched to one size. These recipes draw a sample many times, so the latest stay decoded."""
+
+    def __init__(self, samples: ClassificationSet, size: int) -> None:
+        self.samples, self.size = samples, size
+        self.pixels = lru_cache(CACHE_BYTES // (3 * size**2))(self._decode)
+
+    def stack(self, positions: Iterable[int]) -> Tensor:
+        """uint8 (n, 3, size, size)."""
+        pixels = np.array([self.pixels(int(position)) for position in positions], np.uint8)
+        return torch.from_numpy(pixels.reshape(-1, self.size, self.size, 3)).permute(0, 3, 1, 2)
+
+    def _decode(self, position: int) -> np.ndarray:
+        return resize_square(self.samples.read(position, decoded_side(self.size)), self.size)
+
+
+@DATA.register_module()
+class SampleData(ClassificationData):
+    """``ClassificationData`` that also reads boxes as samples. Without a validation part, a fifth is held out.
+
+    Args:
+        min_box: Boxes with a shorter side, in pixels, are left out.
+    """
+
+    task = "openworld"
+
+    def __init__(
+        self,
+        root: str,
+        image_size: int,
+        train: str | None = None,
+        val: str | None = None,
+        min_box: int = 16,
+        drop_val_copies: bool = True,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(root, image_size, train, val, folds=None, drop_val_copies=drop_val_copies, classes=classes)
+        self.min_box = min_box
+
+    def _read(self, labels: str, images: str | None, split: str | None) -> ClassificationSet:
+        return read_samples(self._existing(labels), self._existing(images) if images else None, split, self.min_box)
+
+    def _expected_layout(self) -> str:
+        return "It holds a folder of images for each class, or a COCO, Pascal VOC or YOLO data set."

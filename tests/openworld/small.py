@@ -1,0 +1,36 @@
+"""The shipped recipes, shrunk to train on the `colours` fixture in a moment."""
+
+from mmconsistent.engine.config import nested_dicts
+from mmconsistent.recipes import load_recipe
+
+SETTINGS = {
+    "fewshot": {
+        "data": {"min_classes": 3, "min_images": 5},
+        "batches": {"ways": 3, "shots": 2, "queries": 2},
+        "evaluator": {
+            "ways": 3,
+            "shots": [2, 1],
+            "queries": 2,
+            "episodes": 4,
+            "val_episodes": 2,
+            "attacked_episodes": 2,
+        },
+    },
+    "discovery": {
+        "data": {"new_classes": 3, "drop_val_copies": False},
+        "model": {"hidden": 16, "projected": 8, "heads": 2, "overclustering": 2},
+    },
+    "distill": {"data": {"drop_val_copies": False}, "model": {"per_class": 2, "pupils": 2, "guides": 1}},
+}
+
+
+def small_recipe(name, root, work_dir, steps, settings=None, **options):
+    recipe = load_recipe(name, data_root=root, work_dir=work_dir, max_iters=steps, image_size=16, **options)
+    recipe.merge_from_dict(SETTINGS[name.partition("_")[0]])
+    for part in nested_dicts(dict(recipe)):
+        if "batch_size" in part:
+            part["batch_size"] = 16
+        if part.get("type") == "TimmBackbone" and part["name"] != "conv64f":
+            part.update(name="convnet3", weights=None, timm_args={"width": 8})
+    recipe.merge_from_dict(settings or {})
+    return recipe
