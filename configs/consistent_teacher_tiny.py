@@ -36,7 +36,8 @@ model = dict(
         train_cfg=dict(assigner=dict(type="ASAAssigner")),
         test_cfg=dict(nms_pre=300, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.5), max_per_img=100),
     ),
-    pseudo_filter=dict(type="GMMThreshold"),
+    pseudo_filter=dict(type="CountThreshold"),
+    close_up=dict(zoom=1.375, below=24),
     unlabeled=dict(weight=1.0, start_step=400, teacher_start_step=400),
     ignore_above=0.5,
 )
@@ -44,7 +45,7 @@ custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
 
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=4e-3, weight_decay=0.05, fused=True),
-    lr_factors=dict(backbone=0.3),
+    lr_factors=dict(backbone=0.15),  # where it is not frozen
     decay_norms_and_biases=False,
     max_grad_norm=10,
 )

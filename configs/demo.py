@@ -12,7 +12,6 @@ batches = dict(
         zoom=(0.75, 1.3),
         min_visible=0.6,
     ),
-    labeled_view=dict(colour=("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness")),
     strong_view=dict(colour=("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness")),
 )
 model = dict(
@@ -25,8 +24,11 @@ model = dict(
             timm_args=dict(channels=(16, 32, 48, 48), stem_width=8),
         ),
         neck=dict(out_channels=32, num_outs=2, add_extra_convs=False),
-        bbox_head=dict(feat_channels=32, strides=(8, 16), anchor_scale=3.0),
+        bbox_head=dict(feat_channels=32, stacked_convs=2, tower_std=0.01, strides=(8, 16), anchor_scale=3.0),
+        test_cfg=dict(nms=dict(iou_threshold=0.6)),
     ),
+    pseudo_filter=dict(type="GMMThreshold"),
+    close_up=None,  # the digits are large enough
     unlabeled=dict(start_step=500, teacher_start_step=450),
 )
 optim_wrapper = dict(optimizer=dict(lr=4e-3), lr_factors=dict(backbone=1.0))

@@ -9,7 +9,7 @@ from mmconsistent.detection.data import DetectionData
 from mmconsistent.detection.evaluator import DetectionEvaluator
 from mmconsistent.detection.fam3d_head import FAM3DHead
 from mmconsistent.detection.gmm import gmm_thresholds
-from mmconsistent.detection.pseudo_filters import FixedThreshold, GMMThreshold
+from mmconsistent.detection.pseudo_filters import CountThreshold, FixedThreshold, GMMThreshold
 from mmconsistent.detection.teacher_student import ConsistentTeacher
 from mmconsistent.engine.ema import EMATeacherHook
 from mmconsistent.engine.runner import StepRunner
@@ -17,6 +17,7 @@ from mmconsistent.engine.runner import StepRunner
 __all__ = [
     "ASAAssigner",
     "ConsistentTeacher",
+    "CountThreshold",
     "DetectionBatches",
     "DetectionData",
     "DetectionEvaluator",

@@ -61,6 +61,12 @@ def loss_sums(detector: SingleStageDetector, batch: Batch) -> LossSums:
     return LossSums(summed, images.new_ones(()))
 
 
+def find_boxes(detector: SingleStageDetector, batch: Batch) -> list[InstanceData]:
+    """Detections in the views' pixels, best first."""
+    images, samples = batch
+    return detector.bbox_head.predict(detector.extract_feat(images), samples)
+
+
 @torch.no_grad()
 def detect(detector: SingleStageDetector, views: Sequence[View]) -> list[InstanceData]:
     """Detections in the originals' pixels, on the CPU.

@@ -61,10 +61,10 @@ class DetectionEvaluator(Evaluator):
 
     def diagnostics(self, model: ConsistentTeacher) -> dict[str, float]:
         """The pseudo boxes on fixed unlabelled images: against hidden labels, and against the previous evaluation's."""
-        if not (self.probe_images and model.schedule.weight > 0):
+        if not (self.probe_images and model.schedule.weight > 0 and model.pseudo_filter.has_thresholds):
             return {}
         probe = self._probe
-        rows = self._rows(probe, lambda views: _pseudo_boxes(model, views), skip_unreadable=True)
+        rows = self._rows(probe, lambda views: list(map(model.pseudo_boxes_of, views)), skip_unreadable=True)
         values = {f"pseudo_box_quality/{name}": value for name, value in pseudo_box_quality(probe, rows).items()}
         if self._earlier_pseudo_boxes is not None:
             values["inconsistency/teacher"] = inconsistency(probe, self._earlier_pseudo_boxes, rows)
@@ -106,9 +106,3 @@ class DetectionEvaluator(Evaluator):
                 for index, found in zip(views, find(list(views.values())), strict=True):
                     rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
         return np.concatenate(gather_lists(rows))
-
-
-def _pseudo_boxes(model: ConsistentTeacher, views: list[View]) -> list[InstanceData]:
-    """In the originals' pixels. The model is in eval mode, so its thresholds stay as they are."""
-    device = model.started_trained.device
-    return [found.cpu() for found in model.pseudo_filter([found.to(device) for found in detect(model.teacher, views)])]

@@ -10,7 +10,6 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import contact_sheet, draw_boxes
 from mmconsistent.data.images import UnreadableImage, read_image
 from mmconsistent.detection.data import DetectionData, read_photo
-from mmconsistent.detection.detector import prepare_views
 from mmconsistent.detection.diagnostics import best_ious, count_outcomes, rows_per_image
 from mmconsistent.detection.teacher_student import ConsistentTeacher
 from mmconsistent.detection.views import Photo, View, plain_view
@@ -51,10 +50,8 @@ def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Ima
             photo = Photo.of(read_image(path, min_long_side=max(data.image_size, SIDE)))
         except UnreadableImage:
             continue
-        view = plain_view(photo, data.image_size, data.short_side)
-        found = model.pseudo_labels([prepare_views(model.teacher, [view])])[0].boxes.cpu().numpy()
-        boxes = found.bboxes / np.tile(view.matrix.diagonal()[:2], 2)
-        pictures.append(_drawn(plain_view(photo, SIDE), boxes, found.scores, found.labels, model.classes))
+        found = model.pseudo_boxes_of(plain_view(photo, data.image_size, data.short_side)).numpy()
+        pictures.append(_drawn(plain_view(photo, SIDE), found.bboxes, found.scores, found.labels, model.classes))
         captions.append(Path(path).name)
     return contact_sheet(pictures, captions) if pictures else None
 

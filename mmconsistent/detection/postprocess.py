@@ -13,6 +13,12 @@ from mmconsistent.detection.boxes import clip_boxes
 from mmconsistent.errors import UserError
 
 
+def nms_by_class(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    """The positions to keep, best first."""
+    # torchvision parts the classes by shifting them, which assumes that no coordinate is negative.
+    return batched_nms(boxes - boxes.min() if len(boxes) else boxes, scores, labels, iou_threshold)
+
+
 class PostProcessor:
     """Built from the detector's ``test_cfg``, whose keys are MMDetection's.
 
@@ -52,9 +58,7 @@ class PostProcessor:
             passing = (scores > self.score_thr).nonzero()[:, 0]
             scores, pairs = scores[passing], pairs[passing]
             found, labels = boxes[image, pairs // num_classes], pairs % num_classes
-            # torchvision parts the classes by shifting them, which assumes that no coordinate is negative.
-            shifted = found - found.min() if len(found) else found
-            kept = batched_nms(shifted, scores, labels, self.iou_threshold)[: self.max_per_img]
+            kept = nms_by_class(found, scores, labels, self.iou_threshold)[: self.max_per_img]
             instances = InstanceData(bboxes=found[kept], scores=scores[kept], labels=labels[kept])
             detections.append(instances if originals is None else self._to_original(instances, originals[image]))
         return detections

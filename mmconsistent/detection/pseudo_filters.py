@@ -1,15 +1,18 @@
 """Which of the teacher's detections become pseudo boxes."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from mmengine.dist import get_world_size
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection.gmm import gmm_thresholds
 from mmconsistent.engine.distributed import average_over_ranks, gather_rows
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.errors import UserError
 
 
 def shortlist(scores: Tensor, boxes: Tensor, ratio: float = 1.0) -> Tensor:
@@ -38,6 +41,7 @@ class FixedThreshold(nn.Module):
     """
 
     thresholds: Tensor  # (C,)
+    has_thresholds = True
 
     def __init__(self, num_classes: int, threshold: float = 0.5) -> None:
         super().__init__()
@@ -64,6 +68,10 @@ class GMMThreshold(nn.Module):
         self.register_buffer("queues", torch.zeros(num_classes, queue_size))
         self.register_buffer("thresholds", gmm_thresholds(self.queues, policy=policy))
 
+    @property
+    def has_thresholds(self) -> bool:
+        return bool(self.queues.any())
+
     @torch.no_grad()
     def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
         listed = [found[shortlist(found.scores, found.bboxes, self.shortlist_ratio)] for found in detections]
@@ -84,35 +92,43 @@ class CountThreshold(nn.Module):
     Args:
         ratio: Multiplies the labelled images' counts.
         min_score: No threshold falls below this, even if the unlabelled images hold far fewer objects.
-        memory: Earlier scores fade over about this many images.
+        memory_steps: Earlier scores fade over about this many steps.
     """
 
     BINS = 200
-    wanted: Tensor  # (C,) boxes an image
     histograms: Tensor  # (C, BINS) faded counts of scores
     images: Tensor  # faded alike
     thresholds: Tensor  # (C,)
 
-    def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory: int = 200) -> None:
+    def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory_steps: int = 50) -> None:
         super().__init__()
-        self.ratio, self.min_score, self.memory = ratio, min_score, memory
-        self.register_buffer("wanted", torch.zeros(num_classes))
+        self.ratio, self.min_score, self.kept = ratio, min_score, math.exp(-1 / max(1, memory_steps))
+        self.wanted: Tensor | None = None  # (C,) boxes an image
         self.register_buffer("histograms", torch.zeros(num_classes, self.BINS))
         self.register_buffer("images", torch.zeros(()))
         self.register_buffer("thresholds", torch.ones(num_classes))
 
+    @property
+    def has_thresholds(self) -> bool:
+        return bool(self.images > 0)
+
+    def match(self, labeled: DetectionSet) -> None:
+        counts = np.bincount(labeled.labels[~labeled.crowd], minlength=len(self.thresholds))
+        self.wanted = self.thresholds.new_tensor(self.ratio * counts / len(labeled))
+
     @torch.no_grad()
     def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
         if self.training:
+            if self.wanted is None:
+                raise UserError("CountThreshold counts the labelled boxes, which only StepRunner shows it.")
             scores, labels = (torch.cat([found.get(key) for found in detections]) for key in ("scores", "labels"))
             bins = (scores * self.BINS).long().clamp(max=self.BINS - 1)
-            counts = torch.zeros_like(self.histograms).index_put_((labels, bins), torch.ones_like(scores), True)
+            counts = torch.zeros_like(self.histograms).index_put_((labels, bins), torch.ones_like(scores).float(), True)
             images = self.images.new_full((), len(detections))
             average_over_ranks([counts, images])
-            kept = torch.exp(-images * get_world_size() / self.memory)
-            self.histograms.mul_(kept).add_(counts)
-            self.images.mul_(kept).add_(images)
+            self.histograms.mul_(self.kept).add_(counts)
+            self.images.mul_(self.kept).add_(images)
             from_bin_up = self.histograms.flip(1).cumsum(1).flip(1) / self.images
-            too_many = from_bin_up > self.ratio * self.wanted[:, None]
+            too_many = from_bin_up > self.wanted[:, None]
             self.thresholds.copy_((too_many.sum(1) / self.BINS).clamp(min=self.min_score))
         return [found[found.scores > self.thresholds[found.labels]] for found in detections]

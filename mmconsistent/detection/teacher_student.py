@@ -6,15 +6,16 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
 from mmengine.logging import MessageHub
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmconsistent.detection.boxes import transfer_boxes
+from mmconsistent.detection.close_up import CloseUp
 from mmconsistent.detection.dense_head import DenseHead
-from mmconsistent.detection.detector import Batch, complete_config, loss_sums, prepare_views
+from mmconsistent.detection.detector import Batch, complete_config, find_boxes, loss_sums, prepare_views
 from mmconsistent.detection.health import training_warnings
 from mmconsistent.detection.mixing import pseudo_mixup, pseudo_mosaic
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
@@ -26,6 +27,7 @@ from mmconsistent.detection.pseudo_labels import (
     transfer_pseudo_boxes,
 )
 from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
+from mmconsistent.detection.views import View
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
@@ -41,13 +43,14 @@ class ConsistentTeacher(TrainableModel):
     Args:
         detector: The config of an MMDetection ``SingleStageDetector``. See ``complete_config`` for what it may omit.
         classes: The class names.
-        pseudo_filter: ``GMMThreshold`` by default, or ``FixedThreshold``.
+        pseudo_filter: ``GMMThreshold`` by default, ``CountThreshold`` or ``FixedThreshold``.
         unlabeled: Settings of ``UnlabeledSchedule``.
         ignore_above: A rejected detection that scores above this share of its class's threshold is left out of the
             class loss. None trains it as background, as published.
         predict_with: "teacher" or "student".
         mixup: The student learns blends of two strong views, in place of the views.
         mosaic_weight: Above 0, it also learns a mosaic of every four, at this share of the unlabelled weight.
+        close_up: Settings of ``CloseUp``. None looks once, as published.
     """
 
     started_trained: Tensor  # whether the run began from a detector of these classes, whose boxes are good at once
@@ -63,9 +66,9 @@ class ConsistentTeacher(TrainableModel):
         data_preprocessor: Mapping[str, Any] | None = None,
         mixup: bool = False,
         mosaic_weight: float = 0.0,
+        close_up: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor)
-        self.mixup, self.mosaic_weight = mixup, mosaic_weight
         if predict_with not in ("teacher", "student"):
             raise UserError(f"model.predict_with is 'teacher' or 'student', not '{predict_with}'.")
         self.classes, self.ignore_above, self.predict_with = tuple(classes), ignore_above, predict_with
@@ -74,6 +77,8 @@ class ConsistentTeacher(TrainableModel):
         self.teacher: SingleStageDetector = copy.deepcopy(self.student).requires_grad_(False).eval()
         self.pseudo_filter = build(MODELS, pseudo_filter or {"type": "GMMThreshold"}, num_classes=len(classes))
         self.schedule = call_with_settings(UnlabeledSchedule, unlabeled or {}, "model.unlabeled")
+        self.mixup, self.mosaic_weight = mixup, mosaic_weight
+        self.close_up = None if close_up is None else call_with_settings(CloseUp, close_up, "model.close_up")
         self.register_buffer("started_trained", torch.tensor(False))
 
     @property
@@ -107,10 +112,7 @@ class ConsistentTeacher(TrainableModel):
 
     def begin_stage(self, data: Any, resumed: bool) -> None:
         if isinstance(self.pseudo_filter, CountThreshold):
-            labeled = data.labeled
-            self.pseudo_filter.wanted.copy_(
-                torch.tensor(np.bincount(labeled.labels[~labeled.crowd], minlength=len(self.classes)) / len(labeled))
-            )
+            self.pseudo_filter.match(data.labeled)
         if self.started_trained:
             self.schedule = replace(self.schedule, start_step=0)
 
@@ -169,8 +171,7 @@ class ConsistentTeacher(TrainableModel):
     @torch.no_grad()
     def pseudo_labels(self, weak: Sequence[Batch]) -> list[PseudoLabels]:
         """What the teacher finds in each weak view, in that view's pixels."""
-        head, extract = self.teacher.bbox_head, self.teacher.extract_feat
-        detections = [found for images, samples in weak for found in head.predict(extract(images), samples)]
+        detections = [found for batch in weak for found in (self.close_up or find_boxes)(self.teacher, batch)]
         accepted = self.pseudo_filter(detections)
         if self.ignore_above is None:
             return [PseudoLabels(boxes) for boxes in accepted]
@@ -179,6 +180,12 @@ class ConsistentTeacher(TrainableModel):
             PseudoLabels(boxes, doubtful_boxes(found, boxes, floors))
             for found, boxes in zip(detections, accepted, strict=True)
         ]
+
+    def pseudo_boxes_of(self, view: View) -> InstanceData:
+        """A plain view's pseudo boxes, on the CPU, in the original's pixels. In eval mode no threshold moves."""
+        found = self.pseudo_labels([prepare_views(self.teacher, [view])])[0].boxes.cpu()
+        found.bboxes = transfer_boxes(found.bboxes, torch.tensor(view.matrix).inverse(), view.original_size[::-1])[0]
+        return found
 
     def _label(self, weak: Sequence[Batch], strong: Sequence[Batch]) -> list[InstanceData]:
         """Make the pseudo boxes, and set them as the targets of the strong views, if those are loaded."""

@@ -96,6 +96,7 @@ def test_a_backbone_file_starts_teacher_and_student_and_trains(name, scenes, tmp
         "data.percent": 50,
         "train_cfg.max_iters": 1,
         "model.unlabeled.start_step": 0,
+        "model.detector.backbone.frozen_stages": 1,
     }
     options = {"image_size": 64, "backbone": tmp_path / "scl.safetensors", "cfg_options": small}
     runner = StepRunner(load_recipe("consistent_teacher_tiny", data_root=scenes, work_dir=tmp_path / "run", **options))
@@ -152,6 +153,7 @@ def test_mmdetections_dense_heads_train_in_the_wrapper(name, scenes, tmp_path):
             **head,
         },
         "model.detector.train_cfg": train_cfg,
+        "model.close_up": {"_delete_": True},
     }
     quick_runner(scenes, tmp_path, settings).train()
     last = [record["train"] for record in read_history(tmp_path) if "train" in record][-1]
