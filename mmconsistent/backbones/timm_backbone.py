@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmconsistent.backbones.creation import create_timm_model, required_size
+from mmconsistent.backbones.folding import fold_frozen_norms
 from mmconsistent.backbones.layouts import load_backbone_file
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.registry import MODELS, call_with_settings
@@ -79,6 +80,7 @@ class TimmBackbone(nn.Module):
             self._trainable = {key for key in self._trainable if not key.startswith(("stem.", "patch_embed."))}
         if frozen_norm_affine:
             self._trainable -= {f"{key}.{part}" for key, _ in self._batch_norms() for part in ("weight", "bias")}
+        fold_frozen_norms(self.model, lambda: self._final_map(probe + torch.linspace(-2, 2, probe.shape[-1])))
         self.training = True
         self.train_last_blocks(None)
 

@@ -1,0 +1,35 @@
+import copy
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+from mmconsistent.backbones import TimmBackbone
+from mmconsistent.backbones.folding import fold_frozen_norms
+
+IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_050", "resnetv2_18"])
+def test_a_frozen_copy_skips_its_norms_and_computes_what_timm_does(name):
+    plain = timm.create_model(name, num_classes=0)
+    with torch.no_grad():
+        for norm in (module for module in plain.modules() if isinstance(module, nn.BatchNorm2d)):
+            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                tensor.copy_(torch.linspace(0.5, 1, len(tensor)))
+    teacher = copy.deepcopy(TimmBackbone(name, weights=None, strides=None)).requires_grad_(False).eval()
+    teacher.model.load_state_dict(plain.state_dict())
+    with torch.profiler.profile() as profile:
+        (features,) = teacher(IMAGES)
+    torch.testing.assert_close(features, plain.eval().forward_features(IMAGES), atol=1e-3, rtol=1e-3)
+    if name != "resnetv2_18":  # its norms come before their convolutions
+        assert not any("batch_norm" in event.key for event in profile.key_averages())
+
+
+def test_a_norm_that_does_not_follow_its_neighbour_is_left_alone():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)).eval()
+    before = copy.deepcopy(model.state_dict())
+    fold_frozen_norms(model, lambda: model[0](model[1](IMAGES)))
+    assert "forward" not in vars(model[0])
+    torch.testing.assert_close(model.state_dict(), before)
