@@ -37,10 +37,11 @@ class IoUAnchorHead(DenseHead):
         anchor_scale: float = 4.0,
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
+        tower_std: float = 0.01,
     ) -> None:
         anchors = len(_SHAPES)
         super().__init__(
-            num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, anchors, test_cfg
+            num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, anchors, test_cfg, tower_std
         )
         if train_cfg:
             raise UserError("IoUAnchorHead assigns by IoU, and takes no train_cfg.")

@@ -24,7 +24,7 @@ from mmconsistent.openworld.fewshot.learner import FewShotLearner
 from mmconsistent.openworld.fewshot.methods.prototypes import nearest_mean_scores
 from mmconsistent.openworld.samples import Squares
 
-EPISODES_AT_ONCE = 40  # their images are described together, once each
+EPISODES_AT_ONCE = 40  # their images are described together; a small part's only once
 IMAGES_AT_ONCE = 64
 
 
@@ -110,10 +110,13 @@ class EpisodeEvaluator(Evaluator):
         """Each episode's accuracy, under each condition."""
         squares, rows = self.squares[part], []
         starts = range(0, len(episodes), EPISODES_AT_ONCE)
+        used, descriptors = np.zeros(0), torch.zeros(0)
         for start in (starts[number] for number in share_of(len(starts), *get_dist_info())):
             group = episodes[start : start + EPISODES_AT_ONCE]
-            used = np.unique([[*episode.support.flat, *episode.queries] for episode in group])
-            descriptors = self._describe(model, squares, used)
+            if len(used) < len(squares.samples):
+                drawn = np.array([[*episode.support.flat, *episode.queries] for episode in group])
+                used = np.arange(len(squares.samples)) if len(squares.samples) <= drawn.size else np.unique(drawn)
+                descriptors = self._describe(model, squares, used)
             for number, episode in enumerate(group, start):
                 support, queries = (descriptors[torch.from_numpy(used.searchsorted(own))] for own in episode[:2])
                 labels = torch.from_numpy(episode.labels).to(queries.device)
