@@ -74,5 +74,5 @@ class DistillationBatches(BatchSource):
         return {"label": label, "images": images, **self._augmentation(rng, 1)}  # one draw for real and synthetic alike
 
     def _augmentation(self, rng: np.random.Generator, images: int) -> MicroBatch:
-        family = self.families[rng.integers(len(self.families))] if self.families else None
+        family = self.families[int(rng.integers(len(self.families)))] if self.families else None
         return {"family": family, "draws": torch.from_numpy(rng.uniform(-1, 1, (3, images))).float()}

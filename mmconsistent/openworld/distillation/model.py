@@ -111,8 +111,8 @@ class Distiller(TrainableModel):
     def _match(self, batch: MicroBatch, step: Step) -> LogValues:
         torch.manual_seed(batch["network_seed"])  # the same on every rank
         for module in self.matcher.modules():
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
+            if reset := getattr(module, "reset_parameters", None):
+                reset()
         guide, totals = self.guides[step.index % len(self.guides)].encoder, self.images.new_zeros(3)
         for own in batch["classes"]:
             learned = self.images[own["label"]]

@@ -110,7 +110,7 @@ class EpisodeEvaluator(Evaluator):
         """Each episode's accuracy, under each condition."""
         squares, rows = self.squares[part], []
         starts = range(0, len(episodes), EPISODES_AT_ONCE)
-        used, descriptors = np.zeros(0), torch.zeros(0)
+        used: np.ndarray = np.zeros(0)
         for start in (starts[number] for number in share_of(len(starts), *get_dist_info())):
             group = episodes[start : start + EPISODES_AT_ONCE]
             if len(used) < len(squares.samples):
@@ -122,7 +122,7 @@ class EpisodeEvaluator(Evaluator):
                 labels = torch.from_numpy(episode.labels).to(queries.device)
                 logits = {
                     "clean": model.method(queries, support),
-                    "nearest mean": nearest_mean_scores(queries, support),
+                    "nearest mean": nearest_mean_scores(queries, support.unbind()),
                 }
                 for attack, epsilon in attacks:
                     pixels, generator = (
