@@ -53,6 +53,8 @@ def convnet3(pretrained: bool = False, **settings: Any) -> nn.Module:
 @register_model
 def resnet18_cifar(pretrained: bool = False, **settings: Any) -> nn.Module:
     """ResNet-18 with a 3 × 3 stem that keeps the size."""
-    model: Any = build_model_with_cfg(ResNet, "resnet18_cifar", pretrained, block=BasicBlock, layers=(2,) * 4, **settings)
+    model: Any = build_model_with_cfg(
+        ResNet, "resnet18_cifar", pretrained, block=BasicBlock, layers=(2,) * 4, **settings
+    )
     model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
     return model

@@ -5,6 +5,7 @@ Wang et al., "Consistent-Teacher", CVPR 2023. Shapes: B images, N cells, C class
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from mmengine.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.focal import focal_terms
+from mmconsistent.detection.focal import focal_costs
 
+_BLOCK_VALUES = 2**17
 _MAX_EXPONENT = 38.5  # 10 ** d overflows float32 just above this
 
 
@@ -61,14 +63,13 @@ def asa_assign(
         cells = torch.arange(len(priors), device=priors.device) if sync_free else candidates.nonzero()[:, 0]
         if len(cells) == 0:
             continue
-        cost, ious = matching_cost(
-            priors[cells],
-            logits[image, cells].float(),
-            boxes[image, cells].float(),
-            targets.float(),
-            labels,
-            iou_weight,
-        )
+        cost_of = partial(matching_cost, gt_boxes=targets.float(), gt_labels=labels, iou_weight=iou_weight)
+        per_cell = priors, logits[image], boxes[image]
+        blocks = [
+            cost_of(*(own.index_select(0, block).float() for own in per_cell))
+            for block in _blocks(cells, max(len(targets), logits.shape[2]))
+        ]
+        cost, ious = (torch.cat(parts, 1) for parts in zip(*blocks, strict=True))
         if sync_free:
             cost, ious = cost.masked_fill_(~candidates, math.inf), ious.mul_(candidates)
         owners = _match(cost, dynamic_k(ious, topk), topk, sync_free).masked_fill_(~candidates[cells], -1)
@@ -79,18 +80,26 @@ def asa_assign(
 
 def inside_any_box(priors: Tensor, gt_boxes: Tensor) -> Tensor:
     """(N,) whether each cell lies strictly inside at least one box."""
-    x, y = priors[:, 0].contiguous(), priors[:, 1].contiguous()
+    if len(gt_boxes) == 0:
+        return torch.zeros_like(priors[:, 0], dtype=torch.bool)
     x1, y1, x2, y2 = gt_boxes.T[..., None]  # each (M, 1)
-    return ((x > x1) & (x < x2) & (y > y1) & (y < y2)).any(0)
+    margins = []  # in floats, since a CPU is slow to make and reduce booleans
+    for block in _blocks(priors, len(gt_boxes)):
+        x, y = block[:, :2].T.contiguous()
+        margins.append((x - x1).clamp_(max=x2 - x).clamp_(max=y - y1).clamp_(max=y2 - y).amax(0))
+    return torch.cat(margins) > 0
+
+
+def _blocks(cells: Tensor, values_each: int) -> Sequence[Tensor]:
+    """On a CPU, few enough cells at a time that the temporaries stay in its cache."""
+    return cells.split(max(64, _BLOCK_VALUES // values_each)) if cells.is_cpu else [cells]
 
 
 def matching_cost(
     priors: Tensor, logits: Tensor, boxes: Tensor, gt_boxes: Tensor, gt_labels: Tensor, iou_weight: float
 ) -> tuple[Tensor, Tensor]:
     """The (M, K) cost, focal + IoU + distance, and the (M, K) IoUs, for one image's candidates."""
-    # Every class costs its background term, except that the box's own class costs its object term instead.
-    as_object, as_background = focal_terms(logits)  # (K, C)
-    cost = (as_object - as_background).T[gt_labels].add_(as_background.sum(1))
+    cost = focal_costs(logits, gt_labels)
 
     x1, y1, x2, y2 = boxes.T.contiguous()  # each (K,)
     gt_x1, gt_y1, gt_x2, gt_y2 = gt_boxes.T[..., None]  # each (M, 1)

@@ -1,9 +1,11 @@
 """The focal loss with α = 0.25 and γ = 2. It works on logits, so a saturated sigmoid keeps its gradient."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 ALPHA = 0.25
+_LARGEST_LOGIT = 80.0  # sigmoid(−x) underflows float32 above 87
 
 
 def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -11,6 +13,20 @@ def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
     probabilities, minus_log_absent = logits.sigmoid(), softplus(logits)
     as_object = ALPHA * (1 - probabilities).square() * (minus_log_absent - logits)
     return as_object, (1 - ALPHA) * probabilities.square() * minus_log_absent
+
+
+def focal_costs(logits: Tensor, labels: Tensor) -> Tensor:
+    """(M, K) each cell's loss over all classes, were it an object of each label. From (K, C) logits; no gradient.
+
+    It is the assigner's largest cost, so it works in place and avoids softplus, which is slow on a CPU.
+    """
+    by_class = logits.T.clone(memory_format=torch.contiguous_format).clamp_(max=_LARGEST_LOGIT)  # (C, K)
+    own_logits = by_class.index_select(0, labels)
+    absent = by_class.neg_().sigmoid_()
+    own_absent, log_absent = absent.index_select(0, labels), absent.log()
+    as_object = own_logits.add_(log_absent.index_select(0, labels)).mul_(own_absent.square_()).mul_(-ALPHA)
+    background = absent.sub_(1).square_().mul_(log_absent)  # to be multiplied by α − 1
+    return as_object.add_(background.index_select(0, labels), alpha=1 - ALPHA).sub_(background.sum(0), alpha=1 - ALPHA)
 
 
 def focal_loss_sum(logits: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
