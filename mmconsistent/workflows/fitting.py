@@ -9,14 +9,20 @@ from mmengine.dist import is_main_process
 
 from mmconsistent.data.checks import check_path, write_contact_sheet
 from mmconsistent.data.images import StrPath
-from mmconsistent.engine.config import read_config
 from mmconsistent.engine.distributed import join_job
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe, scale_schedule
 from mmconsistent.reports.run_files import read_metrics
-from mmconsistent.workflows.planning import PLANS, adopt_network, default_size, plan_classification, plan_detection
+from mmconsistent.workflows.planning import (
+    PLANS,
+    adopt_network,
+    continued,
+    default_size,
+    plan_classification,
+    plan_detection,
+)
 from mmconsistent.workflows.time_budget import steps_within
 
 
@@ -65,7 +71,10 @@ def fit(
         planned = plan_detection(size, labels, image_folder, val_labels, unlabeled_folder)
     else:
         planned = plan_classification(size, labels, image_folder, val_labels)
-    if train_options.get("init"):
+    saved = RunFolder(work_dir).latest_checkpoint(warn=lambda _: None) if resume else None  # the runner warns
+    if saved is not None:
+        planned = continued(planned, saved["meta"]["config"])
+    elif train_options.get("init"):
         adopt_network(planned, Path(train_options["init"]))
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
@@ -74,10 +83,8 @@ def fit(
         from mmconsistent.workflows import comparison
 
         runs.append(comparison.labeled_only(recipe))
-    if hours is not None:
-        resumed = resume and (work_dir / "config.py").exists()  # then the steps stay as first planned
-        steps = read_config(work_dir / "config.py").train_cfg.get("max_iters") if resumed else None
-        scale_schedule(recipe, steps or steps_within(hours, runs, started))
+    if hours is not None and saved is None:
+        scale_schedule(recipe, steps_within(hours, runs, started))
         apply_cfg_options(recipe, cfg_options or {})
     if len(runs) > 1:
         comparison.train_and_compare(recipe)

@@ -1,7 +1,7 @@
 """Turning a user's data into an ordinary config: the recipe for the size, adjusted to the data and the hardware."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from mmconsistent.recipes import scale_schedule
 
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
 SMALL_GPU_BYTES = 14 * 2**30
+DATA_PATHS = ("root", "train", "train_images", "val", "val_images", "unlabeled")
 
 
 class Plan(NamedTuple):
@@ -79,6 +80,15 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     factor = epochs / sum(stage.epochs for stage in image_stages)
     for stage in image_stages:
         stage.epochs = round(stage.epochs * factor, 2)
+    return recipe
+
+
+def continued(planned: Config, settings: Mapping[str, Any]) -> Config:
+    """A started run's own ``settings``, with the planned data paths. The shipped recipe may have changed since."""
+    recipe = Config(dict(settings))
+    for key in DATA_PATHS:
+        recipe.data.pop(key, None)
+    recipe.data.update({key: planned.data[key] for key in DATA_PATHS if key in planned.data})
     return recipe
 
 

@@ -18,7 +18,7 @@ from mmconsistent.engine.config import read_config
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.workflows import comparison, demo, time_budget
-from mmconsistent.workflows.planning import plan_detection
+from mmconsistent.workflows.planning import PLANS, plan_detection
 from tests.helpers import assert_same_weights, quick_recipe
 
 OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny", "cfg_options": {"model.detector.backbone.weights": None}}
@@ -69,6 +69,15 @@ def test_fit_refuses_a_used_folder_and_resumes_only_the_same_run(fitted):
     with pytest.raises(UserError, match="seed changed"):
         mmconsistent.fit("detection", root / "labels", seed=7, **again)
     assert mmconsistent.fit("detection", root / "labels", **again)["comparison"] == metrics["comparison"]
+
+
+def test_a_run_resumes_with_its_own_recipe_when_the_shipped_one_has_changed(fitted, monkeypatch):
+    root, metrics = fitted
+    settings = (root / "run/config.py").read_text()
+    monkeypatch.setitem(PLANS, ("detection", "tiny"), PLANS["detection", "tiny"]._replace(recipe="demo"))
+    again = {"unlabeled": root / "photos", "work_dir": root / "run", "resume": True, **OFFLINE}
+    assert mmconsistent.fit("detection", root / "labels", **again)["comparison"] == metrics["comparison"]
+    assert (root / "run/config.py").read_text() == settings
 
 
 def test_fit_takes_over_an_earlier_models_network_and_finds_validation_images(detection_run, scenes, tmp_path):
