@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmconsistent.backbones import TimmBackbone
 from mmconsistent.cli.main import build_parser, main
 from mmconsistent.engine.config import check_top_level, nested_dicts
 from mmconsistent.recipes import load_recipe
 from mmconsistent.workflows import fitting
 from tests.helpers import ROOT
+from tests.openworld.small import small_recipe, write_colours
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,13 +49,14 @@ def test_commands_parse_and_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monkeypatch, capsys):
-    def short_and_offline(config, **options):
-        for part in nested_dicts(config.model):
-            if part.get("type") == "TimmBackbone":
-                part.weights = None
-        return load_recipe(config, **options | {"max_iters": 3, "image_size": 64})
+def short_and_offline(config, **options):
+    for part in nested_dicts(config.model):
+        if part.get("type") == "TimmBackbone":
+            part.weights = None
+    return load_recipe(config, **options | {"max_iters": 3, "image_size": 64})
 
+
+def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fitting, "load_recipe", short_and_offline)
     monkeypatch.setattr(fitting, "default_size", lambda: "tiny")
@@ -77,6 +80,31 @@ def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monk
         found for kind, text in blocks(ROOT / "README.md") if "my-labels" in text for found in commands(text)
     ]
     assert first_screen == ran[:4]
+
+
+@pytest.mark.parametrize("page", ["few-shot", "discovery", "distillation"])
+def test_the_open_world_examples_run_as_documented(page, tmp_path, monkeypatch, capsys):
+    def small(config, *, data_root, work_dir, cfg_options, **options):
+        return small_recipe(config, data_root, work_dir, 6, cfg_options)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mmconsistent.training.load_recipe", small)
+    monkeypatch.setattr(fitting, "load_recipe", short_and_offline)
+    monkeypatch.setattr(fitting, "default_size", lambda: "tiny")
+    monkeypatch.setattr(TimmBackbone, "init_weights", lambda self: None)
+    for seed, (folder, classes, count) in enumerate(
+        [
+            ("my-classes", range(9), 8),
+            ("my-test-classes", range(9), 1),
+            ("my-examples", [9, 10], 2),
+            ("my-photos", [9, 10, 11], 6),
+        ]
+    ):
+        write_colours(tmp_path / folder, classes, count, seed)
+    examples = [found for _, text in blocks(ROOT / f"docs/{page}.md") if "my-" in text for found in commands(text)]
+    assert examples
+    for arguments in examples:
+        assert main(arguments) == 0, capsys.readouterr().err
 
 
 def test_check_and_help_import_no_torch(scenes):

@@ -1,20 +1,6 @@
-import numpy as np
 import pytest
-from PIL import Image
 
-
-def write_colours(root, classes, count, seed=0):
-    """Class folders of blotches, each class in a colour of its own."""
-    rng = np.random.default_rng(seed)
-    for label in classes:
-        colour = np.random.default_rng(label).uniform(30, 225, 3)
-        (root / f"c{label:02}").mkdir(parents=True)
-        for index in range(count):
-            blotches = (colour + rng.normal(0, 20, (6, 6, 1))).clip(0, 255).astype(np.uint8)
-            Image.fromarray(blotches).resize((24, 24), Image.Resampling.NEAREST).save(
-                root / f"c{label:02}/{seed}_{label}_{index}.png"
-            )
-    return root
+from tests.openworld.small import write_colours
 
 
 @pytest.fixture(scope="session")

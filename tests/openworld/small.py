@@ -1,4 +1,7 @@
-"""The shipped recipes, shrunk to train on the `colours` fixture in a moment."""
+"""The shipped recipes, shrunk to train in a moment on generated images."""
+
+import numpy as np
+from PIL import Image
 
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.recipes import load_recipe
@@ -34,3 +37,17 @@ def small_recipe(name, root, work_dir, steps, settings=None, **options):
             part.update(name="convnet3", weights=None, timm_args={"width": 8})
     recipe.merge_from_dict(settings or {})
     return recipe
+
+
+def write_colours(root, classes, count, seed=0):
+    """Class folders of blotches, each class in a colour of its own."""
+    rng = np.random.default_rng(seed)
+    for label in classes:
+        colour = np.random.default_rng(label).uniform(30, 225, 3)
+        (root / f"c{label:02}").mkdir(parents=True)
+        for index in range(count):
+            blotches = (colour + rng.normal(0, 20, (6, 6, 1))).clip(0, 255).astype(np.uint8)
+            Image.fromarray(blotches).resize((24, 24), Image.Resampling.NEAREST).save(
+                root / f"c{label:02}/{seed}_{label}_{index}.png"
+            )
+    return root

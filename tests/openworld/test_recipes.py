@@ -16,8 +16,7 @@ from mmconsistent.openworld import DiscoveryData, FewShotData
 from mmconsistent.reports.page import write_report
 from mmconsistent.training import evaluate, train
 from tests.helpers import assert_same_weights, finish, launch, weights_of
-from tests.openworld.conftest import write_colours
-from tests.openworld.small import SETTINGS, small_recipe
+from tests.openworld.small import SETTINGS, small_recipe, write_colours
 
 RECIPES = [name for name in shipped_configs() if name.partition("_")[0] in SETTINGS]
 EVERY_STEP = {"train_cfg.checkpoint_interval": 1, "train_cfg.keep_checkpoints": 9}
