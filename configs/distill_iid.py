@@ -33,6 +33,6 @@ stages = dict(
         epochs=1000,
         model=dict(trains="pupils"),
         batches=dict(kind="synthetic"),
-        lr_schedule=dict(milestone_steps=[500]),
+        lr_schedule=dict(milestone_shares=[0.5]),
     ),
 )

@@ -13,5 +13,5 @@ train_cfg = dict(log_interval=20)
 stages = dict(
     guides=dict(epochs=8, optim_wrapper=dict(optimizer=dict(lr=0.05))),
     distil=dict(epochs=300),
-    pupils=dict(epochs=150, lr_schedule=dict(milestone_steps=[100])),
+    pupils=dict(epochs=150, lr_schedule=dict(milestone_shares=[0.667])),
 )

@@ -10,8 +10,7 @@ from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.distributed import join_job
 from mmconsistent.engine.runner import StepRunner
-from mmconsistent.engine.scoring import score_checkpoint
-from mmconsistent.errors import UserError
+from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
 
@@ -39,14 +38,8 @@ def evaluate(
     join_job(launcher)
     recipe = config if isinstance(config, Config) else read_config(config)  # it may register the model's types
     checkpoint = load_checkpoint(model)
-    meta = checkpoint["meta"]
-    recipe = load_recipe(recipe, data_root=data_root, image_size=image_size or meta["config"]["data"]["image_size"])
-    if meta["task"] == "openworld" and recipe.model.type != (trained := meta["config"]["model"]["type"]):
-        raise UserError(f"The config is for a {recipe.model.type}, but {model} is a {trained}.")
-    recipe.model = meta["config"]["model"]
-    recipe.data.update(
-        {key: value for key, value in meta["config"]["data"].items() if key in ("folds", "fold") and key in recipe.data}
-    )
+    recipe = load_recipe(recipe, data_root=data_root)
+    adopt_trained_settings(recipe, checkpoint, image_size)
     apply_cfg_options(recipe, cfg_options or {})
     evaluation = score_checkpoint(recipe, checkpoint)
     return {**evaluation.scores, **evaluation.details}

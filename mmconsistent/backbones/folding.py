@@ -33,19 +33,18 @@ def fold_frozen_norms(model: nn.Module, run: Callable[[], Tensor]) -> None:
     for _, norm in pairs:  # a new norm does nothing, or zeroes its branch, and would hide a wrong pair
         norm.weight.copy_(torch.linspace(0.5, 1.2, norm.num_features))
         norm.bias.copy_(torch.linspace(0.3, -0.1, norm.num_features))
-    model.requires_grad_(False)
     expected = run()
     for conv, norm in pairs:
         conv.forward, norm.forward = partial(_convolve, conv, norm), partial(_normalise, conv, norm)
     if not (run() - expected).norm() <= 1e-4 * expected.norm():
         for conv, norm in pairs:
             del conv.forward, norm.forward
-    model.requires_grad_(True)
     model.load_state_dict(before, strict=False)
 
 
 def _folds(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> bool:
-    return conv.weight.is_cpu and not (norm.training or conv.weight.requires_grad or norm.weight.requires_grad)
+    learns = torch.is_grad_enabled() and (conv.weight.requires_grad or norm.weight.requires_grad)
+    return conv.weight.is_cpu and not (norm.training or learns)
 
 
 def _convolve(conv: nn.Conv2d, norm: Any, maps: Tensor) -> Tensor:

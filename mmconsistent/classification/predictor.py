@@ -28,6 +28,8 @@ class ClassifierPredictor:
     def __init__(self, checkpoints: Sequence[Mapping[str, Any]], flips: bool = False) -> None:
         if not checkpoints:
             raise UserError("Give at least one model.")
+        if len(checkpoints) > 1 and any(checkpoint["meta"]["task"] == "openworld" for checkpoint in checkpoints):
+            raise UserError("Open-world models do not average: each discovery run numbers its groups in its own way.")
         self.models = [_restore_classifier(checkpoint) for checkpoint in checkpoints]
         self.classes, self.flips = self.models[0].classes, flips
         for model in self.models:

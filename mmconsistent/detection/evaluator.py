@@ -63,7 +63,8 @@ class DetectionEvaluator(Evaluator):
         """The pseudo boxes on fixed unlabelled images: against hidden labels, and against the previous evaluation's."""
         if not (self.probe_images and model.schedule.weight > 0 and model.pseudo_filter.has_thresholds):
             return {}
-        probe = self._probe
+        if len(probe := self._probe) == 0:
+            return {}
         rows = self._rows(probe, lambda views: list(map(model.pseudo_boxes_of, views)), skip_unreadable=True)
         values = {f"pseudo_box_quality/{name}": value for name, value in pseudo_box_quality(probe, rows).items()}
         if self._earlier_pseudo_boxes is not None:

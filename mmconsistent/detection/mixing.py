@@ -20,9 +20,11 @@ Placement = tuple[float, float, float, float]
 def pseudo_mixup(batch: Batch) -> Batch:
     """Blend each image, half and half, with the next one. The boxes of both count in full.
 
-    An object that the teacher missed is then trained as background at half its contrast.
+    An object that the teacher missed is then trained as background at half its contrast. A lone image stays as it is.
     """
     images, samples = batch
+    if len(samples) == 1:
+        return batch
     unmoved = (1, 0, 1, 0)
     partners = [*samples[1:], samples[0]]
     mixed = [

@@ -24,7 +24,7 @@ from mmconsistent.engine.progress import ProgressHook, UnreadableImagesHook
 from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
 from mmconsistent.engine.resume import check_resumable, check_same_meaning
 from mmconsistent.engine.run_folder import RunFolder
-from mmconsistent.engine.scoring import score_checkpoint
+from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.stages import plan_stages
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
@@ -245,9 +245,15 @@ class _TrainOrTest:
     def train(self) -> TrainableModel:
         return StepRunner(self.config).train()
 
+    @property
+    def test_evaluator(self) -> None:
+        raise UserError("--out is not supported here. `mmconsistent predict` writes predictions.")
+
     def test(self) -> dict[str, float]:
         join_job(self.config.get("launcher", "none"))
-        scores = score_checkpoint(self.config, load_checkpoint(self.config.load_from)).scores
+        checkpoint = load_checkpoint(self.config.load_from)
+        adopt_trained_settings(self.config, checkpoint)
+        scores = score_checkpoint(self.config, checkpoint).scores
         if is_main_process():
             print(json.dumps(scores, indent=2))
         return scores

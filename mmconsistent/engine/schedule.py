@@ -15,6 +15,7 @@ class LRSchedule:
         warmup_start: The factor at step 0. None gives (step + 1) / warm-up.
         cosine_floor: The factor that a cosine reaches at the end of the stage. None for no cosine.
         milestone_steps: The rate is multiplied by ``gamma`` from each of these steps on.
+        milestone_shares: More milestones, as shares of the stage.
     """
 
     warmup_steps: int = 0
@@ -22,6 +23,7 @@ class LRSchedule:
     warmup_start: float | None = None
     cosine_floor: float | None = None
     milestone_steps: Sequence[int] = ()
+    milestone_shares: Sequence[float] = ()
     gamma: float = 0.1
 
     def factor(self, step: int, total: int) -> float:
@@ -31,7 +33,8 @@ class LRSchedule:
             if self.warmup_start is None:
                 return (step + 1) / warmup
             return self.warmup_start + (1 - self.warmup_start) * step / warmup
-        factor = self.gamma ** sum(step >= milestone for milestone in self.milestone_steps)
+        milestones = [*self.milestone_steps, *(round(share * total) for share in self.milestone_shares)]
+        factor = self.gamma ** sum(step >= milestone for milestone in milestones)
         if self.cosine_floor is not None:
             progress = min(1.0, (step - warmup) / max(1, total - warmup))
             factor *= self.cosine_floor + (1 - self.cosine_floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -11,7 +11,22 @@ from mmconsistent.engine.config import check_top_level
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.interfaces import Evaluation
 from mmconsistent.engine.registry import DATA, EVALUATORS, build
+from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.errors import UserError
+
+
+def adopt_trained_settings(config: Config, checkpoint: Mapping[str, Any], image_size: int | None = None) -> None:
+    """Give the config the checkpoint's model, fold and image size, so that it is scored as it was trained."""
+    trained = checkpoint["meta"]["config"]
+    if checkpoint["meta"]["task"] == "openworld" and config.model.type != trained["model"]["type"]:
+        raise UserError(f"The config is for a {config.model.type}, but the checkpoint is a {trained['model']['type']}.")
+    scale_sizes(config, image_size or trained["data"]["image_size"])
+    config.model = trained["model"]
+    if config.model.get("image_size", config.data.image_size) != config.data.image_size:
+        raise UserError(f"This model takes images of {config.model.image_size} pixels only.")
+    for key in ("folds", "fold"):
+        if key in trained["data"] and (key in config.data or config.data.type == trained["data"]["type"]):
+            config.data[key] = trained["data"][key]
 
 
 @torch.no_grad()

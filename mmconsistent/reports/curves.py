@@ -37,12 +37,16 @@ def draw_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], main_score
                         group, name = "loss", "" if key == "loss" else key
                     if group in _LOG_ONLY or (group == "loss" and name and len(histories) > 1):
                         continue
-                    plain_title = f"Validation {group}" if kind == "val" else group.replace("_", " ").capitalize()
+                    plain_title = _val_title(group) if kind == "val" else group.replace("_", " ").capitalize()
                     title = TITLES.get(group, plain_title)
                     line = ", ".join(filter(None, [run if len(histories) > 1 else "", name, _stage(record, group)]))
                     plots[title][line or "all"].append((record["step"], value))
-    order = sorted(plots, key=lambda title: (title != f"Validation {main_score}", title == TITLES["lr"]))
+    order = sorted(plots, key=lambda title: (title != _val_title(main_score or ""), title == TITLES["lr"]))
     return {title: _plot(plots[title]) for title in order if any(y for line in plots[title].values() for _, y in line)}
+
+
+def _val_title(score: str) -> str:
+    return f"Validation {score.removeprefix('val_')}"
 
 
 def _stage(record: Mapping[str, Any], group: str) -> str:

@@ -12,8 +12,9 @@ from mmconsistent.data.images import StrPath
 from mmconsistent.engine.distributed import join_job
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.scaling import scale_schedule
 from mmconsistent.errors import UserError
-from mmconsistent.recipes import apply_cfg_options, load_recipe, scale_schedule
+from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.workflows.planning import (
     PLANS,

@@ -13,7 +13,7 @@ from mmconsistent.data.formats import has_split, read_classification, read_detec
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.registry import DATA, build
-from mmconsistent.recipes import scale_schedule
+from mmconsistent.engine.scaling import scale_schedule
 
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
 SMALL_GPU_BYTES = 14 * 2**30

@@ -13,8 +13,8 @@ from mmengine.hooks import Hook
 from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.loop import LoopSettings
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.scaling import scale_schedule
 from mmconsistent.errors import UserError
-from mmconsistent.recipes import scale_schedule
 
 TRIAL_STEPS = 20
 LEAST_STEPS = 20

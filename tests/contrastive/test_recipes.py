@@ -181,7 +181,7 @@ def test_uniclr_skips_unreadable_files_and_draws_its_figures(leaves, tmp_path):
     metrics = train(small_recipe("folder_uniclr_tiny", root, tmp_path / "run", 1, **options))
     assert list(metrics["figures"]) == ["Features", "Nearest neighbours"]
     assert any("3.png" in record.get("warning", "") for record in read_history(tmp_path / "run"))
-    with pytest.raises(UserError, match="does not classify"):
+    with pytest.raises(UserError, match="no classes of its own"):
         ClassifierPredictor([load_checkpoint(tmp_path / "run")])
 
 

@@ -43,3 +43,8 @@ def test_mixup_replaces_the_unlabelled_loss_and_the_mosaic_adds_to_it(scenes, tm
     plain, mixed, with_mosaic = losses
     assert plain["sup_loss_cls"] == mixed["sup_loss_cls"] == with_mosaic["sup_loss_cls"]
     assert mixed["unsup_loss_cls"] != plain["unsup_loss_cls"] < with_mosaic["unsup_loss_cls"]
+
+
+def test_a_lone_image_is_not_blended_with_itself():
+    batch = torch.rand(1, 3, 8, 8), [DetDataSample()]
+    assert pseudo_mixup(batch) is batch

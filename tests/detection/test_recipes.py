@@ -82,8 +82,18 @@ def test_a_config_runs_under_mmdetections_own_scripts(scenes, tmp_path):
         start(sys.executable, script, "configs/demo.py", *quick_arguments(scenes, tmp_path)[2:], f"data.root={scenes}")
     )
     assert read_metrics(tmp_path)["steps"] == 4
-    output = finish(start(sys.executable, script.with_name("test.py"), tmp_path / "config.py", tmp_path / "step_4.pth"))
+    # test.py imports mmcv's ops before it reads the config, so the stand-in for them must come first.
+    with_ops = "import runpy, sys, mmconsistent; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    arguments = "configs/demo.py", tmp_path / "step_4.pth", "--cfg-options", f"data.root={scenes}"
+    output = finish(start(sys.executable, "-c", with_ops, script.with_name("test.py"), *arguments))
     assert f'"mAP": {read_metrics(tmp_path)["mAP"]}' in output
+
+
+def test_a_teacher_without_unlabelled_images_is_not_probed(scenes, tmp_path):
+    settings = {"data.percent": 100, "batches.unlabeled": 0, "model.pseudo_filter.type": "FixedThreshold"}
+    runner = quick_runner(scenes, tmp_path, settings)
+    runner.folder.release()
+    assert runner.evaluator.diagnostics(runner.model.eval()) == {}
 
 
 @pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_atto", "swin_tiny_patch4_window7_224"])

@@ -51,3 +51,8 @@ def test_stages_share_all_steps_and_each_gets_one(lengths, total):
         share >= 1 and abs(share - total * length / sum(lengths)) <= 5
         for share, length in zip(shares, lengths, strict=True)
     )
+
+
+def test_milestones_given_as_shares_follow_the_stages_length():
+    schedule = LRSchedule(milestone_shares=[0.5])
+    assert [schedule.factor(step, total) for step, total in ((4, 10), (5, 10), (5, 100))] == [1, 0.1, 1]

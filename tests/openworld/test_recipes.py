@@ -14,6 +14,7 @@ from mmconsistent.engine.config import config_text, plain_settings, shipped_conf
 from mmconsistent.errors import UserError
 from mmconsistent.openworld import DiscoveryData, FewShotData
 from mmconsistent.reports.page import write_report
+from mmconsistent.reports.run_files import read_history
 from mmconsistent.training import evaluate, train
 from tests.helpers import assert_same_weights, finish, launch, weights_of
 from tests.openworld.small import SETTINGS, small_recipe, write_colours
@@ -86,6 +87,22 @@ def test_fewshot_classes_are_disjoint_whether_given_or_dealt(colours, tmp_path):
         FewShotData(tmp_path, 16, classes=["c03"]).describe()
     with pytest.raises(UserError, match="has 9 such classes"):
         FewShotData(colours, 16, min_images=12).describe()
+
+
+def test_a_fewshot_run_is_scored_on_its_own_fold_and_size_and_logs_no_test_score(colours, tmp_path):
+    metrics = run("fewshot_tiny", colours, tmp_path, 1, {"data.fold": 2})
+    shipped = small_recipe("fewshot_tiny", colours, tmp_path, 1)
+    assert evaluate(shipped, tmp_path)["tables"] == metrics["tables"]
+    assert [list(record["val"]) for record in read_history(tmp_path) if "val" in record] == [["val_accuracy"]]
+    with pytest.raises(UserError, match="16 pixels only"):
+        evaluate(shipped, tmp_path, image_size=32)
+
+
+def test_discovery_runs_lend_their_backbone_but_do_not_average(colours, tmp_path):
+    run("discovery_tiny", colours, tmp_path, 1)
+    assert len(mmconsistent.load(tmp_path, examples=colours).classes) == 9
+    with pytest.raises(UserError, match="do not average"):
+        mmconsistent.load(tmp_path, tmp_path)
 
 
 def test_a_detection_sets_boxes_are_samples(scenes, tmp_path):

@@ -89,8 +89,9 @@ class EpisodeEvaluator(Evaluator):
             clean, _ = results.pop("clean"), results.pop("nearest mean")
             table |= {name: _row(values) | {"F1": _mean_f1(clean, values)} for name, values in results.items()}
         main = next(iter(table.values()))
-        details = {"interval": main["95% interval"], "tables": {"Test episodes": table}}
-        return Evaluation({"accuracy": main["accuracy"], **scores}, details)
+        # Test results are details, so that no log or curve invites tuning on them.
+        details = {"accuracy": main["accuracy"], "interval": main["95% interval"], "tables": {"Test episodes": table}}
+        return Evaluation(scores, details)
 
     def figures(self, model: FewShotLearner) -> dict[str, Image.Image]:
         squares, episode = self.squares["test"], next(iter(self.tests.values()))[0]

@@ -1,7 +1,9 @@
 """Classifying new images from a folder of a few examples of each class, without training."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,8 +25,8 @@ class FewShotPredictor:
     """It has the interface of ``ClassifierPredictor``.
 
     Args:
-        model: A few-shot run or checkpoint, which brings its method; or a timm name or backbone file, for which the
-            nearest class mean decides.
+        model: A few-shot run or checkpoint, which brings its method; or whatever ``--backbone`` takes, for which
+            the nearest class mean decides.
         examples: Class folders, or a detection set whose boxes are the examples.
     """
 
@@ -53,12 +55,18 @@ class FewShotPredictor:
         return torch.cat([self.learner(group.to(current_device())) for group in images.split(16)])
 
 
+def _few_shot_checkpoint(path: Path) -> dict[str, Any] | None:
+    if path.is_dir() or path.suffix == ".pth":
+        with suppress(UserError):  # it may be another tool's weights; if not, reading them says what is wrong
+            checkpoint = load_checkpoint(path)
+            if checkpoint["meta"]["config"]["model"]["type"] == FewShotLearner.__name__:
+                return checkpoint
+    return None
+
+
 def _learner(model: str) -> FewShotLearner:
-    if Path(model).is_dir() or (Path(model).suffix == ".pth" and Path(model).is_file()):
-        learner = restore_model(load_checkpoint(model))
-        if not isinstance(learner, FewShotLearner):
-            raise UserError(f"{model} is no few-shot model. Export its backbone, and give that file instead.")
-        return learner
+    if (checkpoint := _few_shot_checkpoint(Path(model))) is not None:
+        return cast(FewShotLearner, restore_model(checkpoint))
     backbone = {"type": "TimmBackbone", **backbone_settings(model)}
     if "name" not in backbone:
         raise UserError(f"{model} does not say its architecture. Give a timm name, or a file from `export`.")
