@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="rewritten after each part; other parts in it stay")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--image-size", type=int, default=1333 if on_gpu else 400, help="of the whole step")
-    parser.add_argument("--steps", type=int, default=40 if on_gpu else 4, help="timed steps of each contender")
+    parser.add_argument("--steps", type=int, default=40 if on_gpu else 8, help="timed steps of each contender")
     args = parser.parse_args()
 
     cv2.setNumThreads(0)

@@ -1,6 +1,6 @@
 """Whole training steps of the COCO recipe's 1 + 4 images, loading included, from random weights.
 
-The contenders draw their own sizes. So that luck does not decide, each time is divided by its images' unpadded
+The baseline draws its own sizes. So that luck does not decide, each time is divided by its images' unpadded
 pixels, a student's counting three times for the backward pass, and scaled to the recipe's mean step.
 """
 
@@ -21,9 +21,11 @@ from benchmarks.speed.stock import StockTeacher, stock_loader
 from benchmarks.speed.timing import seconds
 from mmconsistent.detection.detector import complete_config
 from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.interfaces import BatchSource
 from mmconsistent.engine.loading import default_workers
-from mmconsistent.engine.registry import BATCHES, DATA, MODELS, build
+from mmconsistent.engine.registry import DATA, MODELS, build
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.stages import plan_stages
 from mmconsistent.recipes import load_recipe
 
 PASSES = {"sup": 3, "unsup_teacher": 1, "unsup_student": 3}
@@ -133,8 +135,9 @@ def _time(steps: Steps, warm_up: int, count: int, mean_work: float) -> dict[str,
     return result
 
 
-def _source(recipe: Config):
-    return build(BATCHES, recipe.batches, data=build(DATA, recipe.data), seed=0)
+def _source(recipe: Config) -> BatchSource:
+    """The very batches that our runner draws."""
+    return plan_stages(recipe, build(DATA, recipe.data), recipe.seed, recipe.train_cfg.max_iters)[0].source
 
 
 def _images(batch: dict) -> Images:
