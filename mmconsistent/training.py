@@ -41,5 +41,4 @@ def evaluate(
     recipe = load_recipe(recipe, data_root=data_root)
     adopt_trained_settings(recipe, checkpoint, image_size)
     apply_cfg_options(recipe, cfg_options or {})
-    evaluation = score_checkpoint(recipe, checkpoint)
-    return {**evaluation.scores, **evaluation.details}
+    return score_checkpoint(recipe, checkpoint)

@@ -129,9 +129,9 @@ class DetectionData(TaskData):
             images = DetectionSet.build(
                 classes=self.classes, paths=unlabeled, sizes=sizes, owners=[], boxes=[], labels=[]
             )
-        images, problems = images.subset(
-            range(len(images))[:: max(1, len(images) // count)][:count]
-        ).upright_where_possible()
+        count = min(count, len(images))
+        evenly_spread = [number * len(images) // count for number in range(count)]
+        images, problems = images.subset(evenly_spread).upright_where_possible()
         faulty = {problem.file for problem in problems}
         return images.subset([path not in faulty for path in images.paths]).without_empty_boxes()
 

@@ -31,7 +31,8 @@ class FAM3DHead(DenseHead):
 
     Args:
         anchor_scale: An anchor's side, in strides.
-        alignment: "3d" across levels and positions, "2d" across positions only, or "none".
+        alignment: "3d" across levels and positions, "2d" across positions only, or "none". None, which the command
+            line makes of that word, is the same.
         padding: See ``align_boxes``.
         train_cfg: Its ``assigner`` is an ``ASAAssigner``. MMDetection's detectors pass their own in.
         test_cfg: See ``PostProcessor``. Passed in likewise.
@@ -47,7 +48,7 @@ class FAM3DHead(DenseHead):
         norm_groups: int = 32,
         strides: Sequence[int] = (8, 16, 32, 64, 128),
         anchor_scale: float = 8.0,
-        alignment: str = "3d",
+        alignment: str | None = "3d",
         padding: str = "zeros",
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
@@ -56,6 +57,7 @@ class FAM3DHead(DenseHead):
         super().__init__(
             num_classes, in_channels, feat_channels, stacked_convs, norm_groups, strides, 1, test_cfg, tower_std
         )
+        alignment = "none" if alignment is None else alignment
         if alignment not in ("3d", "2d", "none"):
             raise UserError(f"FAM3DHead's alignment is '3d', '2d' or 'none', not {alignment!r}.")
         self.anchor_scale, self.alignment, self.padding = anchor_scale, alignment, padding

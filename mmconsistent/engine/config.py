@@ -42,7 +42,7 @@ def read_config(name: str | Path) -> Config:
 
 
 def check_top_level(config: Config) -> None:
-    """Refuse unknown keys. Those inside each section are checked when it is built."""
+    """Refuse unknown keys, and sections that disagree. The keys inside each section are checked when it is built."""
     known = REQUIRED_KEYS + OPTIONAL_KEYS + LAUNCH_KEYS
     problems = [f"The config has no '{key}'." for key in REQUIRED_KEYS if key not in config]
     for key in config:
@@ -52,6 +52,12 @@ def check_top_level(config: Config) -> None:
             problems.append(f"'{key}' is not a setting (start a helper variable with _). {suggest(key, known)}")
     if problems:
         raise UserError("\n".join(problems))
+    fixed_size, size = config.model.get("image_size"), config.data.get("image_size")
+    if fixed_size and size and fixed_size != size:
+        raise UserError(
+            f"This model takes images of {fixed_size} pixels only, but data.image_size is {size}. "
+            "For a new model, --image-size sets both."
+        )
 
 
 def plain_settings(config: Config) -> dict[str, Any]:

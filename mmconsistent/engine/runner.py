@@ -249,13 +249,13 @@ class _TrainOrTest:
     def test_evaluator(self) -> None:
         raise UserError("--out is not supported here. `mmconsistent predict` writes predictions.")
 
-    def test(self) -> dict[str, float]:
+    def test(self) -> dict[str, Any]:
         join_job(self.config.get("launcher", "none"))
         checkpoint = load_checkpoint(self.config.load_from)
         adopt_trained_settings(self.config, checkpoint)
-        scores = score_checkpoint(self.config, checkpoint).scores
+        scores = score_checkpoint(self.config, checkpoint)
         if is_main_process():
-            print(json.dumps(scores, indent=2))
+            print(json.dumps(scores, indent=2, ensure_ascii=False))
         return scores
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +42,14 @@ def test_a_plain_folder_is_probed_without_labels_or_unreadable_files(scenes, tmp
     (photos / "a.png").write_bytes(b"no image")
     probe = DetectionData(scenes, 32, unlabeled={"images": photos}, drop_val_copies=False).probe(5)
     assert (len(probe), len(probe.boxes)) == (4, 0)
+
+
+def test_the_probe_is_spread_over_the_whole_folder(scenes, tmp_path):
+    for number in range(9):
+        shutil.copy(next((scenes / "train").iterdir()), tmp_path / f"{number}.png")
+    data = DetectionData(scenes, 32, unlabeled={"images": tmp_path}, drop_val_copies=False)
+    assert [Path(path).stem for path in data.probe(5).paths] == ["0", "1", "3", "5", "7"]
+    assert len(data.probe(100)) == 9
 
 
 def test_hidden_labels_change_the_report_and_never_the_weights(scenes, detection_run, tmp_path):

@@ -8,6 +8,7 @@ from mmconsistent.detection import FAM3DHead, IoUAnchorHead, align_boxes
 from mmconsistent.detection.alignment import blend_levels, cell_grid
 from mmconsistent.detection.boxes import decode_deltas
 from mmconsistent.detection.dense_head import DenseOutputs, flatten_levels
+from mmconsistent.detection.focal import focal_costs, focal_loss_sum
 from mmconsistent.detection.postprocess import PostProcessor
 from mmconsistent.detection.pseudo_labels import doubtful_boxes, sparse_batch_factor
 from tests.detection.recorded import every_case, floats, longs, recorded
@@ -80,7 +81,8 @@ def test_border_padding_keeps_coordinates_at_the_edge():
 
 
 @pytest.mark.parametrize(
-    ("alignment", "layers"), [("3d", {"scale_offset", "spatial_offset"}), ("2d", {"spatial_offset"}), ("none", set())]
+    ("alignment", "layers"),
+    [("3d", {"scale_offset", "spatial_offset"}), ("2d", {"spatial_offset"}), ("none", set()), (None, set())],
 )
 def test_alignment_switches_leave_no_unused_parameter(alignment, layers):
     head = FAM3DHead(**SMALL, strides=(8, 16), alignment=alignment)
@@ -90,6 +92,13 @@ def test_alignment_switches_leave_no_unused_parameter(alignment, layers):
     sum(losses.values()).backward()
     assert {name for name, _ in head.named_children() if "offset" in name} == layers
     assert all(parameter.grad is not None for parameter in head.parameters())
+
+
+def test_the_assigners_class_cost_is_the_loss_that_the_cell_would_get():
+    logits, labels = torch.linspace(-30, 30, 21).reshape(3, 7).T, torch.tensor([2, 0, 2, 1])
+    counted = torch.ones(1, 1, dtype=torch.bool)
+    losses = [[focal_loss_sum(cell[None, None], label[None, None], counted) for cell in logits] for label in labels]
+    torch.testing.assert_close(focal_costs(logits, labels), torch.tensor(losses))
 
 
 def test_a_saturated_logit_keeps_its_gradient():

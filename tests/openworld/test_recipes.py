@@ -11,6 +11,7 @@ from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import config_text, plain_settings, shipped_configs
+from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.openworld import DiscoveryData, FewShotData
 from mmconsistent.reports.page import write_report
@@ -96,6 +97,15 @@ def test_a_fewshot_run_is_scored_on_its_own_fold_and_size_and_logs_no_test_score
     assert [list(record["val"]) for record in read_history(tmp_path) if "val" in record] == [["val_accuracy"]]
     with pytest.raises(UserError, match="16 pixels only"):
         evaluate(shipped, tmp_path, image_size=32)
+    shipped.load_from = str(tmp_path)  # as MMDetection's test script sets it
+    assert StepRunner.from_cfg(shipped).test()["accuracy"] == metrics["accuracy"]
+
+
+@pytest.mark.parametrize("name", ["fewshot_tiny", "distill_tiny"])
+def test_a_model_of_one_size_refuses_data_of_another_before_it_writes_anything(name, colours, tmp_path):
+    with pytest.raises(UserError, match=r"16 pixels only, but data\.image_size is 24"):
+        run(name, colours, tmp_path / "run", 1, {"data.image_size": 24})
+    assert not (tmp_path / "run").exists()
 
 
 def test_discovery_runs_lend_their_backbone_but_do_not_average(colours, tmp_path):

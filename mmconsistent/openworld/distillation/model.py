@@ -132,8 +132,6 @@ class Distiller(TrainableModel):
 
     @torch.no_grad()
     def _copy_real_images(self, data: Any) -> None:
-        if data.image_size != self.images.shape[-1]:
-            raise UserError("model.image_size and data.image_size differ. --image-size sets both.")
         squares, per_class = Squares(data.train_set, data.image_size), self.images.shape[1]
         for label, members in enumerate(data.train_set.members()):
             if len(members) < per_class:

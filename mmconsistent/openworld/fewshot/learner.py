@@ -13,7 +13,6 @@ from mmconsistent.classification.classifier import weights_below
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
-from mmconsistent.errors import UserError
 from mmconsistent.openworld.fewshot.defence import Defence, perturb
 from mmconsistent.openworld.fewshot.methods import FewShotMethod, Sizes
 from mmconsistent.openworld.fewshot.methods.base import Described
@@ -49,10 +48,6 @@ class FewShotLearner(TrainableModel):
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
         self.encoder.start_from(weights_below("encoder.", weights))
-
-    def begin_stage(self, data: Any, resumed: bool) -> None:
-        if data.image_size != self.image_size:
-            raise UserError("model.image_size and data.image_size differ. --image-size sets both.")
 
     def forward(self, images: Tensor) -> Tensor:
         """RGB pixels (B, 3, S, S) in 0..255 -> float32 descriptors (B, m, d)."""
