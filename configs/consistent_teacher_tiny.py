@@ -37,11 +37,13 @@ model = dict(
         test_cfg=dict(nms_pre=300, score_thr=0.05, nms=dict(type="nms", iou_threshold=0.5), max_per_img=100),
     ),
     pseudo_filter=dict(type="CountThreshold"),
-    close_up=dict(zoom=1.375, below=24),
-    unlabeled=dict(weight=1.0, start_step=400, teacher_start_step=400),
+    close_up=dict(zoom=1.75, below=32),
+    unlabeled=dict(weight=1.0, start_step=800, teacher_start_step=800),
     ignore_above=0.5,
+    mixup=True,
+    mosaic_weight=0.5,
 )
-custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
+custom_hooks = [dict(type="EMATeacherHook", decay=0.995)]
 
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=4e-3, weight_decay=0.05, fused=True),
@@ -49,6 +51,6 @@ optim_wrapper = dict(
     decay_norms_and_biases=False,
     max_grad_norm=10,
 )
-lr_schedule = dict(warmup_steps=50, cosine_floor=0.1)
-train_cfg = dict(max_iters=1000, val_interval=200, checkpoint_interval=200)
+lr_schedule = dict(warmup_steps=100, cosine_floor=0.1)
+train_cfg = dict(max_iters=2000, val_interval=400, checkpoint_interval=400)
 evaluator = dict(type="DetectionEvaluator")

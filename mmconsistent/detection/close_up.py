@@ -28,8 +28,8 @@ class CloseUp:
         below: Boxes with a smaller mean side, in the weak view's pixels, come from the enlarged image.
     """
 
-    zoom: float = 1.375
-    below: float = 24
+    zoom: float = 1.75
+    below: float = 32
 
     def __post_init__(self) -> None:
         if not 1 < self.zoom <= 4:

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
 
 PLANS = {
-    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 1000, 1500),
+    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 2000, 3000),
     ("detection", "base"): Plan("consistent_teacher_base", 300, 4000, 40_000),
     ("classification", "tiny"): Plan("cassava_supcon_tiny", 5, 100, 600),
     ("classification", "base"): Plan("cassava_supcon", 20, 300, 20_000),

@@ -20,7 +20,7 @@ def test_small_boxes_come_from_the_enlarged_image_and_large_ones_from_the_plain_
         128: found([0.7, 0.8, 0.4], [0, 0, 1], [[4, 4, 24, 24], [30, 30, 120, 120], [0, 60, 48, 106]]),
     }
     monkeypatch.setattr(close_up, "find_boxes", lambda detector, batch: [by_width[batch[0].shape[3]]])
-    (merged,) = close_up.CloseUp(zoom=2)(None, (torch.zeros(1, 3, 64, 64), []))
+    (merged,) = close_up.CloseUp(zoom=2, below=24)(None, (torch.zeros(1, 3, 64, 64), []))
     assert merged.bboxes.tolist() == [[2, 2, 12, 12], [20, 20, 60, 60], [0, 30, 24, 54]]
 
 

@@ -11,7 +11,7 @@ import torch
 from mmconsistent.backbones.files import export_backbone
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.writers import write_detections
-from mmconsistent.engine.config import read_config, shipped_configs
+from mmconsistent.engine.config import plain_settings, read_config, shipped_configs
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.recipes import load_recipe
@@ -21,7 +21,7 @@ from tests.helpers import finish, quick_arguments, quick_runner, start
 DETECTION_CONFIGS = [
     name
     for name, path in shipped_configs().items()
-    if "teacher" in name or name.startswith(("labeled", "demo", "ablation"))
+    if "teacher" in name or name.startswith(("labeled", "demo", "ablation", "small_objects"))
 ]
 
 
@@ -64,7 +64,7 @@ def test_every_detection_config_takes_a_training_step(name, benchmark_root, tmp_
     runner.train()
     values = read_history(tmp_path)[0]["train"]
     assert math.isfinite(values["loss"])
-    assert (values["unsup_loss_cls"] > 0) == (not name.startswith("labeled_only"))
+    assert (values["unsup_loss_cls"] > 0) == ("labeled_only" not in name)
     assert not torch.equal(runner.model.teacher.bbox_head.cls_out.bias, before)
 
 
@@ -74,6 +74,26 @@ def test_the_papers_recipe_is_as_published():
     assert recipe.model.unlabeled == {"weight": 2.0, "start_step": 10_000}
     assert recipe.optim_wrapper.optimizer == {"type": "SGD", "lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
     assert [read_config(f"consistent_teacher_coco{percent}").data.percent for percent in (1, 2, 5, 10)] == [1, 2, 5, 10]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in DETECTION_CONFIGS if name.startswith(("ablation", "mean_teacher", "consistent_teacher_coco"))],
+)
+def test_the_papers_methods_inherit_none_of_our_additions(name):
+    model = read_config(name).model
+    assert not any(model.get(key) for key in ("close_up", "ignore_above", "mixup", "mosaic_weight"))
+    assert model.pseudo_filter.type != "CountThreshold"
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline"),
+    [("consistent_teacher_tiny", "labeled_only_tiny"), ("small_objects_tiny", "small_objects_labeled_only_tiny")],
+)
+def test_a_baseline_lacks_only_the_unlabelled_images(name, baseline):
+    recipe = read_config(name)
+    recipe.batches.unlabeled, recipe.model.unlabeled.weight = 0, 0.0
+    assert plain_settings(recipe) == plain_settings(read_config(baseline))
 
 
 def test_a_config_runs_under_mmdetections_own_scripts(scenes, tmp_path):

@@ -124,7 +124,7 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
 
 def test_the_plan_follows_the_data(scenes):
     recipe = plan_detection("tiny", scenes, None, None, None)
-    assert (recipe.train_cfg.max_iters, recipe.model.unlabeled.start_step, recipe.batches.unlabeled) == (1000, 400, 0)
+    assert (recipe.train_cfg.max_iters, recipe.model.unlabeled.start_step, recipe.batches.unlabeled) == (2000, 800, 0)
 
 
 def test_a_time_budget_sets_the_steps(scenes, tmp_path, monkeypatch):
