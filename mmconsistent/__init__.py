@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mmconsistent.workflows.predicting import load, predict
 
 __all__ = ["UserError", "export", "fit", "load", "predict"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "predicting", "predict": "predicting"}
 
