@@ -15,10 +15,10 @@ from mmconsistent.cli.main import main
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import ConsistentTeacher, DetectionBatches
-from mmconsistent.detection.data import read_photo
-from mmconsistent.detection.detector import Batch
-from mmconsistent.detection.pseudo_labels import PseudoLabels
-from mmconsistent.detection.views import Photo
+from mmconsistent.detection.data.sets import read_photo
+from mmconsistent.detection.data.views import Photo
+from mmconsistent.detection.detectors.dense import Batch
+from mmconsistent.detection.teaching.pseudo_labels import PseudoLabels
 from mmconsistent.engine.interfaces import MicroBatch
 from mmconsistent.engine.registry import BATCHES, MODELS
 

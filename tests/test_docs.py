@@ -69,7 +69,7 @@ def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monk
     shutil.copy("my-photos/0.jpg", "photo.jpg")
 
     ran = []
-    for kind, text in blocks(ROOT / "docs/own-data.md"):
+    for kind, text in (block for page in ("own-data", "exporting") for block in blocks(ROOT / f"docs/{page}.md")):
         if kind == "python":
             exec(text, {})
         for arguments in commands(text) if kind == "bash" else ():

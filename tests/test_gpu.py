@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmconsistent.detection import asa_assign, gmm_thresholds
-from mmconsistent.detection.detector import loss_sums
+from mmconsistent.detection.detectors.dense import loss_sums
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.detection.test_asa import random_inputs
 from tests.detection.test_synchronisation import model_and_views

@@ -21,9 +21,9 @@ from benchmarks.speed.stock import sklearn_threshold
 from benchmarks.speed.timing import in_turn, one_thread, peak_tensor_megabytes, seconds
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import asa_assign, gmm_thresholds
-from mmconsistent.detection.alignment import cell_grid
-from mmconsistent.detection.dense_head import cell_priors
-from mmconsistent.detection.metrics import score_boxes
+from mmconsistent.detection.detectors.alignment import cell_grid
+from mmconsistent.detection.detectors.dense_head import cell_priors
+from mmconsistent.detection.scoring.metrics import score_boxes
 
 CLASSES, HEIGHT, WIDTH = 80, 800, 1216
 SCENES = 5

@@ -15,8 +15,8 @@ from mmengine.structures import InstanceData
 from sklearn.mixture import GaussianMixture
 from torch.utils.data import DataLoader
 
-from mmconsistent.detection.detector import complete_config
-from mmconsistent.detection.pseudo_filters import push_scores, shortlist
+from mmconsistent.detection.detectors.dense import complete_config
+from mmconsistent.detection.teaching.filters import push_scores, shortlist
 from mmconsistent.engine.config import nested_dicts
 
 

@@ -1,16 +1,16 @@
 """Consistent-Teacher semi-supervised detection. Importing this package registers its modules."""
 
 from mmconsistent.backbones import TimmBackbone
-from mmconsistent.detection.alignment import align_boxes
-from mmconsistent.detection.anchor_head import IoUAnchorHead
-from mmconsistent.detection.asa import ASAAssigner, asa_assign
-from mmconsistent.detection.batches import DetectionBatches
-from mmconsistent.detection.data import DetectionData
-from mmconsistent.detection.evaluator import DetectionEvaluator
-from mmconsistent.detection.fam3d_head import FAM3DHead
-from mmconsistent.detection.gmm import gmm_thresholds
-from mmconsistent.detection.pseudo_filters import CountThreshold, FixedThreshold, GMMThreshold
-from mmconsistent.detection.teacher_student import ConsistentTeacher
+from mmconsistent.detection.data.batches import DetectionBatches
+from mmconsistent.detection.data.sets import DetectionData
+from mmconsistent.detection.detectors.alignment import align_boxes
+from mmconsistent.detection.detectors.anchor_head import IoUAnchorHead
+from mmconsistent.detection.detectors.asa import ASAAssigner, asa_assign
+from mmconsistent.detection.detectors.fam3d_head import FAM3DHead
+from mmconsistent.detection.model import ConsistentTeacher
+from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
+from mmconsistent.detection.teaching.filters import CountThreshold, FixedThreshold, GMMThreshold
+from mmconsistent.detection.teaching.gmm import gmm_thresholds
 from mmconsistent.engine.ema import EMATeacherHook
 from mmconsistent.engine.runner import StepRunner
 

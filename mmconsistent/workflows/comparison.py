@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import barrier, master_only
 
-from mmconsistent.detection.significance import Difference, map_difference
+from mmconsistent.detection.scoring.significance import Difference, map_difference
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model, written_atomically
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.run_folder import RunFolder

@@ -34,9 +34,9 @@ def export(model: StrPath, format: str, out: StrPath) -> str:
 
 
 def _export_detector(checkpoint: Mapping[str, Any], format: str, out: Path) -> str:
-    from mmconsistent.detection.mmdet_export import write_plain_detector
-    from mmconsistent.detection.onnx_graph import DetectorGraph
-    from mmconsistent.detection.predictor import DetectorPredictor
+    from mmconsistent.detection.detectors.dense_graph import DetectorGraph
+    from mmconsistent.detection.detectors.mmdet_export import write_plain_detector
+    from mmconsistent.detection.inference.predictor import DetectorPredictor
     from mmconsistent.workflows.onnx_file import write_onnx
 
     predictor = DetectorPredictor(checkpoint)

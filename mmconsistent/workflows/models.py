@@ -73,7 +73,9 @@ class Model(ABC):
 
 class DetectionModel(Model):
     def __init__(self, checkpoint: Mapping[str, Any], threshold: float | None) -> None:
-        from mmconsistent.detection.predictor import DetectorPredictor  # a classifier's user need not wait for mmdet
+        from mmconsistent.detection.inference.predictor import (
+            DetectorPredictor,  # a classifier's user need not wait for mmdet
+        )
 
         self.predictor = DetectorPredictor(checkpoint, threshold)
         self.classes = self.predictor.classes

@@ -8,7 +8,7 @@ from mmengine.structures import InstanceData
 from torchvision.ops import box_iou
 
 from mmconsistent.detection import ASAAssigner, asa_assign
-from mmconsistent.detection.asa import dynamic_k, inside_any_box, matching_cost
+from mmconsistent.detection.detectors.asa import dynamic_k, inside_any_box, matching_cost
 from tests.detection.recorded import every_case, floats, longs
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from mmconsistent.data.splits import draw_fold
 from mmconsistent.detection import DetectionBatches, DetectionData
-from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.loading import StepBatches
 from mmconsistent.engine.registry import DATA, build

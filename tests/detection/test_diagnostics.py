@@ -7,7 +7,7 @@ import pytest
 
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import DetectionData
-from mmconsistent.detection.diagnostics import best_ious, inconsistency, pseudo_box_quality
+from mmconsistent.detection.scoring.diagnostics import best_ious, inconsistency, pseudo_box_quality
 from mmconsistent.reports.run_files import read_metrics
 from tests.helpers import assert_same_weights, quick_runner
 

@@ -7,8 +7,8 @@ from mmengine.structures import InstanceData
 from sklearn.mixture import GaussianMixture
 
 from mmconsistent.detection import GMMThreshold, gmm_thresholds
-from mmconsistent.detection.gmm import fit_mixtures
-from mmconsistent.detection.pseudo_filters import shortlist
+from mmconsistent.detection.teaching.filters import shortlist
+from mmconsistent.detection.teaching.gmm import fit_mixtures
 from mmconsistent.errors import UserError
 from tests.detection.recorded import every_case, floats, longs
 

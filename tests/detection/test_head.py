@@ -5,12 +5,12 @@ from mmengine.structures import InstanceData
 from torchvision.ops import box_iou
 
 from mmconsistent.detection import FAM3DHead, IoUAnchorHead, align_boxes
-from mmconsistent.detection.alignment import blend_levels, cell_grid
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.dense_head import DenseOutputs, flatten_levels
-from mmconsistent.detection.focal import focal_costs, focal_loss_sum
-from mmconsistent.detection.postprocess import PostProcessor
-from mmconsistent.detection.pseudo_labels import doubtful_boxes, sparse_batch_factor
+from mmconsistent.detection.detectors.alignment import blend_levels, cell_grid
+from mmconsistent.detection.detectors.dense_head import DenseOutputs, flatten_levels
+from mmconsistent.detection.detectors.focal import focal_costs, focal_loss_sum
+from mmconsistent.detection.detectors.postprocess import PostProcessor
+from mmconsistent.detection.teaching.pseudo_labels import doubtful_boxes, sparse_batch_factor
 from tests.detection.recorded import every_case, floats, longs, recorded
 
 SMALL = {"num_classes": 3, "in_channels": 8, "feat_channels": 8, "norm_groups": 2}

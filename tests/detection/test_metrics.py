@@ -4,8 +4,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmconsistent.data.formats import read_detection
-from mmconsistent.detection.metrics import COCO_SCORES, score_boxes
-from mmconsistent.detection.significance import map_difference
+from mmconsistent.detection.scoring.metrics import COCO_SCORES, score_boxes
+from mmconsistent.detection.scoring.significance import map_difference
 from tests.helpers import shared_data
 
 

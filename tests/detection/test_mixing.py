@@ -3,7 +3,7 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
-from mmconsistent.detection.mixing import pseudo_mixup, pseudo_mosaic
+from mmconsistent.detection.teaching.mixing import pseudo_mixup, pseudo_mosaic
 from mmconsistent.reports.run_files import read_history
 from tests.helpers import quick_runner
 

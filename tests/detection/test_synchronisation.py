@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmconsistent.detection.detector import loss_sums, prepare_views
+from mmconsistent.detection.detectors.dense import loss_sums, prepare_views
 from tests.helpers import quick_runner
 
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from mmconsistent.detection import asa
-from mmconsistent.detection.detector import detect
-from mmconsistent.detection.health import training_warnings
-from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
-from mmconsistent.detection.views import Photo, plain_view
+from mmconsistent.detection.data.views import Photo, plain_view
+from mmconsistent.detection.detectors import asa
+from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.teaching.health import training_warnings
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.ema import update_ema

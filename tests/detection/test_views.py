@@ -4,9 +4,9 @@ import pytest
 import torch
 from mmengine.structures import InstanceData
 
-from mmconsistent.detection.photometric import COLOUR_OPS, FILL, erase_patches
-from mmconsistent.detection.pseudo_labels import transfer_pseudo_boxes
-from mmconsistent.detection.views import WARPS, Photo, ViewRecipe, plain_view
+from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches
+from mmconsistent.detection.data.views import WARPS, Photo, ViewRecipe, plain_view
+from mmconsistent.detection.teaching.pseudo_labels import transfer_pseudo_boxes
 from mmconsistent.engine.config import read_config
 from mmconsistent.errors import UserError
 

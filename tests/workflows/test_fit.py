@@ -12,7 +12,7 @@ import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification, read_detection
 from mmconsistent.data.writers import write_detections
-from mmconsistent.detection.significance import Difference
+from mmconsistent.detection.scoring.significance import Difference
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config
 from mmconsistent.errors import UserError

@@ -10,7 +10,7 @@ from PIL import Image
 import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_detection
-from mmconsistent.detection.predictor import doubt
+from mmconsistent.detection.inference.predictor import doubt
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_metrics
 

@@ -8,8 +8,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from mmconsistent.detection.detector import SIZE_DIVISOR, Batch, find_boxes
-from mmconsistent.detection.postprocess import nms_by_class
+from mmconsistent.detection.detectors.dense import SIZE_DIVISOR, Batch, find_boxes
+from mmconsistent.detection.detectors.postprocess import nms_by_class
 from mmconsistent.errors import UserError
 
 OVERLAP = 1.08  # both looks cover sizes this near the limit, so that no object falls between them

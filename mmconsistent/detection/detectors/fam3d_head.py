@@ -8,10 +8,17 @@ from mmengine.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.alignment import align_boxes, cell_grid, resize_like
-from mmconsistent.detection.asa import ASAAssigner
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels, normal_conv
+from mmconsistent.detection.detectors.alignment import align_boxes, cell_grid, resize_like
+from mmconsistent.detection.detectors.asa import ASAAssigner
+from mmconsistent.detection.detectors.dense_head import (
+    DenseHead,
+    DenseOutputs,
+    Targets,
+    cell_priors,
+    flatten_levels,
+    normal_conv,
+)
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
 

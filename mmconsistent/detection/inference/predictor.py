@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmconsistent.detection.detector import detect
-from mmconsistent.detection.metrics import UNSCORED_THRESHOLD
-from mmconsistent.detection.views import Photo, View, plain_view
+from mmconsistent.detection.data.views import Photo, View, plain_view
+from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.scoring.metrics import UNSCORED_THRESHOLD
 from mmconsistent.engine.checkpoint import restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError

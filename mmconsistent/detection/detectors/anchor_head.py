@@ -8,9 +8,9 @@ from mmdet.models.task_modules import MaxIoUAssigner
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.alignment import cell_grid
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels
+from mmconsistent.detection.detectors.alignment import cell_grid
+from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.errors import UserError
 

@@ -13,21 +13,21 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmconsistent.detection.boxes import transfer_boxes
-from mmconsistent.detection.close_up import CloseUp
-from mmconsistent.detection.dense_head import DenseHead
-from mmconsistent.detection.detector import Batch, complete_config, find_boxes, loss_sums, prepare_views
-from mmconsistent.detection.health import training_warnings
-from mmconsistent.detection.mixing import pseudo_mixup, pseudo_mosaic
+from mmconsistent.detection.data.views import View
+from mmconsistent.detection.detectors.dense import Batch, complete_config, find_boxes, loss_sums, prepare_views
+from mmconsistent.detection.detectors.dense_head import DenseHead
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
-from mmconsistent.detection.pseudo_filters import CountThreshold
-from mmconsistent.detection.pseudo_labels import (
+from mmconsistent.detection.teaching.close_up import CloseUp
+from mmconsistent.detection.teaching.filters import CountThreshold
+from mmconsistent.detection.teaching.health import training_warnings
+from mmconsistent.detection.teaching.mixing import pseudo_mixup, pseudo_mosaic
+from mmconsistent.detection.teaching.pseudo_labels import (
     PseudoLabels,
     doubtful_boxes,
     sparse_batch_factor,
     transfer_pseudo_boxes,
 )
-from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
-from mmconsistent.detection.views import View
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings

@@ -9,7 +9,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.gmm import gmm_thresholds
+from mmconsistent.detection.teaching.gmm import gmm_thresholds
 from mmconsistent.engine.distributed import average_over_ranks, gather_rows
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.errors import UserError

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from torchvision.ops import nms
 
 from mmconsistent.detection.boxes import clip_boxes
-from mmconsistent.detection.dense_head import DenseHead
-from mmconsistent.detection.detector import SIZE_DIVISOR
+from mmconsistent.detection.detectors.dense import SIZE_DIVISOR
+from mmconsistent.detection.detectors.dense_head import DenseHead
 from mmconsistent.errors import UserError
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mmconsistent.detection.predictor import DetectorPredictor
+from mmconsistent.detection.inference.predictor import DetectorPredictor
 from mmconsistent.engine.checkpoint import written_atomically
 from mmconsistent.engine.config import config_text
 

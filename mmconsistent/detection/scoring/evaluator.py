@@ -13,13 +13,13 @@ from PIL import Image
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import UnreadableImage
 from mmconsistent.data.samplers import share_of
-from mmconsistent.detection.data import DetectionData, read_photo
-from mmconsistent.detection.detector import detect
-from mmconsistent.detection.diagnostics import inconsistency, pseudo_box_quality
-from mmconsistent.detection.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
-from mmconsistent.detection.metrics import score_boxes
-from mmconsistent.detection.teacher_student import ConsistentTeacher
-from mmconsistent.detection.views import View, plain_view
+from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.views import View, plain_view
+from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.model import ConsistentTeacher
+from mmconsistent.detection.scoring.diagnostics import inconsistency, pseudo_box_quality
+from mmconsistent.detection.scoring.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
+from mmconsistent.detection.scoring.metrics import score_boxes
 from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.loading import prefetch

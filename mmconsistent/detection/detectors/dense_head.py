@@ -14,10 +14,10 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmconsistent.detection.asa import inside_any_box
-from mmconsistent.detection.focal import focal_loss_sum
+from mmconsistent.detection.detectors.asa import inside_any_box
+from mmconsistent.detection.detectors.focal import focal_loss_sum
+from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
-from mmconsistent.detection.postprocess import PostProcessor
 from mmconsistent.engine.registry import call_with_settings
 from mmconsistent.errors import UserError
 

@@ -12,7 +12,7 @@ from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_detection
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.splits import draw_fold, hold_out, split_hash
-from mmconsistent.detection.views import Photo
+from mmconsistent.detection.data.views import Photo
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA, call_with_settings
 from mmconsistent.errors import UserError

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.interfaces import Step
 
 SETTLING_STEPS = 20  # before this, a mean is over too few images

@@ -12,9 +12,9 @@ from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.dense_head import DenseHead
+from mmconsistent.detection.data.views import View
+from mmconsistent.detection.detectors.dense_head import DenseHead
 from mmconsistent.detection.normalising import LossSums
-from mmconsistent.detection.views import View
 from mmconsistent.engine.registry import MODELS, build, check_settings, find_registered
 
 SIZE_DIVISOR = 32

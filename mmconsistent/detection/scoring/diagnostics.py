@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torchvision.ops import box_iou
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.metrics import score_boxes
+from mmconsistent.detection.scoring.metrics import score_boxes
 
 
 def rows_per_image(rows: np.ndarray, images: int) -> list[np.ndarray]:

@@ -13,7 +13,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmconsistent.detection.boxes import transfer_boxes
-from mmconsistent.detection.photometric import COLOUR_OPS, FILL, erase_patches, recolour
+from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches, recolour
 from mmconsistent.errors import UserError, suggest
 
 WARPS = ("shift_x", "shift_y", "rotate", "shear", "zoom")

@@ -9,10 +9,10 @@ from PIL import Image
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import contact_sheet, draw_boxes
 from mmconsistent.data.images import UnreadableImage, read_image
-from mmconsistent.detection.data import DetectionData, read_photo
-from mmconsistent.detection.diagnostics import best_ious, count_outcomes, rows_per_image
-from mmconsistent.detection.teacher_student import ConsistentTeacher
-from mmconsistent.detection.views import Photo, View, plain_view
+from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.views import Photo, View, plain_view
+from mmconsistent.detection.model import ConsistentTeacher
+from mmconsistent.detection.scoring.diagnostics import best_ious, count_outcomes, rows_per_image
 from mmconsistent.reports.pictures import as_picture, new_figure
 
 PICTURES = 6

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import t as student_t
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.metrics import score_boxes
+from mmconsistent.detection.scoring.metrics import score_boxes
 
 BLOCKS = 20
 

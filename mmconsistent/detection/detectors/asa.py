@@ -14,7 +14,7 @@ from mmengine.registry import TASK_UTILS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.focal import focal_costs
+from mmconsistent.detection.detectors.focal import focal_costs
 
 _BLOCK_VALUES = 2**17
 _MAX_EXPONENT = 38.5  # 10 ** d overflows float32 just above this

@@ -7,9 +7,9 @@ import numpy as np
 
 from mmconsistent.data.images import UnreadableImage, read_image
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
-from mmconsistent.detection.data import DetectionData, read_photo
-from mmconsistent.detection.unlabeled_schedule import UnlabeledSchedule
-from mmconsistent.detection.views import Photo, ViewRecipe
+from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.views import Photo, ViewRecipe
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.errors import UserError

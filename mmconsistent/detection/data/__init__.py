@@ -1,0 +1,1 @@
+"""The images of a detection recipe: its splits, views and batches."""

@@ -1,0 +1,1 @@
+"""Metrics, diagnostics and figures of a detector."""

@@ -1,0 +1,1 @@
+"""Teachers, and the way from their detections to the student's targets."""
