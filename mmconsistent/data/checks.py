@@ -14,9 +14,9 @@ from mmconsistent.data.check_result import CheckResult, LabelledSet, class_count
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet, box_areas
 from mmconsistent.data.duplicates import decoded_ahead, match_copies, thumbnail
-from mmconsistent.data.formats import choose_source, read_source
+from mmconsistent.data.formats import Paths, as_paths, choose_source, read_source
 from mmconsistent.data.formats.files import absolute, children
-from mmconsistent.data.formats.layout import Source, find_sources
+from mmconsistent.data.formats.layout import Source, Task, find_sources
 from mmconsistent.data.frames import FRAME_TOLERANCE
 from mmconsistent.data.images import IMAGE_SUFFIXES, PathList, StrPath, UnreadableImage, find_images
 from mmconsistent.data.problems import FaultyLabels, Problem
@@ -26,25 +26,40 @@ __all__ = ["CheckResult", "Problem", "check_path", "check_sets", "write_contact_
 
 
 def check_path(
-    path: StrPath, images: StrPath | None = None, val: StrPath | None = None, unlabeled: StrPath | None = None
+    path: Paths,
+    images: StrPath | None = None,
+    val: StrPath | None = None,
+    unlabeled: StrPath | None = None,
+    *,
+    missing_labels: str = "auto",
+    task: Task | None = None,
 ) -> CheckResult:
     """Reads and checks every split at a path. Records that cannot be read are listed, and the rest is checked."""
-    unsplit = "all" if val is None else "train"
-    sources = {split or unsplit: source for split, source in find_sources(absolute(path)).items()}
+    found_at = [find_sources(one, task) for one in as_paths(path)]
+    unsplit = "all" if val is None and all(None in own for own in found_at) else "train"
+    sources = defaultdict(list)
+    for own in found_at:
+        for split, source in own.items():
+            sources[split or unsplit].append(source)
     if val is not None:
-        task = next(iter(sources.values())).task
-        sources["val"] = choose_source(val, "val" if "val" in find_sources(absolute(val), task) else None, task)
-        if sources["val"].task != task:
-            raise UserError(f"{val} holds {sources['val'].task} labels, but {path} holds {task} labels.")
+        task = next(iter(sources.values()))[0].task
+        sources["val"] = [choose_source(val, "val" if "val" in find_sources(absolute(val), task) else None, task)]
+        if sources["val"][0].task != task:
+            raise UserError(f"{val} holds {sources['val'][0].task} labels, but {path} holds {task} labels.")
     unlabeled_paths = None if unlabeled is None else find_images(unlabeled)
     splits: dict[str, LabelledSet] = {}
     faults: list[Problem] = []
-    for name, source in sources.items():
+    for name, own_sources in sources.items():
         is_separate = name == "val" and val is not None  # its images may have their own place
-        splits[name], own_faults = _read_what_can_be(source, None if is_separate else images)
-        if is_separate and images is not None and not any(Path(image).is_file() for image in splits[name].paths):
-            splits[name], own_faults = _read_what_can_be(source, images)
-        faults += own_faults
+        parts = []
+        for source in own_sources:
+            options = (missing_labels, name in ("val", "test"))
+            part, own_faults = _read_what_can_be(source, None if is_separate else images, *options)
+            if is_separate and images is not None and not any(Path(image).is_file() for image in part.paths):
+                part, own_faults = _read_what_can_be(source, images, *options)
+            parts.append(part)
+            faults += own_faults
+        splits[name] = parts[0] if len(parts) == 1 else type(parts[0]).join(parts)
     result = check_sets(splits, unlabeled_paths)
     # When nothing could be read, the faults are the whole story.
     found = [] if faults and not any(map(len, splits.values())) else result.problems
@@ -69,9 +84,11 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
     return CheckResult(upright, None if unlabeled is None else len(unlabeled), tuple(dict.fromkeys(problems)))
 
 
-def _read_what_can_be(source: Source, images: StrPath | None) -> tuple[LabelledSet, Sequence[Problem]]:
+def _read_what_can_be(
+    source: Source, images: StrPath | None, missing_labels: str, validation: bool
+) -> tuple[LabelledSet, Sequence[Problem]]:
     try:
-        return read_source(source, images), ()
+        return read_source(source, images, missing_labels, validation), ()
     except FaultyLabels as error:
         return error.readable, error.problems
 

@@ -16,3 +16,15 @@ def relabel(labels: np.ndarray, classes: Sequence[str], new_classes: Sequence[st
             + suggest(unknown[0], new_classes)
         )
     return np.array([new_label.get(name, -1) for name in classes], np.int64)[labels]
+
+
+def joined_classes(class_lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """Every name once, in order of appearance. A set that only numbers its classes cannot join one that names them."""
+    numbered = [classes for classes in class_lists if classes and all(map(str.isdecimal, classes))]
+    named = [classes for classes in class_lists if classes and not any(map(str.isdecimal, classes))]
+    if numbered and named:
+        raise UserError(
+            f"One set numbers its classes ({numbered[0][0]}, ...) and another names them ({named[0][0]}, ...), but "
+            "sets are joined by class name. Give the first its names: a classes.txt for YOLO, a label map for a CSV."
+        )
+    return tuple(dict.fromkeys(name for classes in class_lists for name in classes))

@@ -1,5 +1,6 @@
 """Images with one class each, held in arrays."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, floor
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from mmconsistent.data.class_names import relabel
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import PathList, as_positions, image_size, read_image
+from mmconsistent.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,18 @@ class ClassificationSet:
         crops = [part.crops for part in parts if part.crops is not None]
         paths = PathList(path for part in parts for path in part.paths)
         return cls(classes, paths, labels, np.concatenate(crops) if crops else None)
+
+    def without_repeats(self) -> "ClassificationSet":
+        """Whole images that are here several times, kept once. They must have one class."""
+        first_of: dict[str, int] = {}
+        for index, path in enumerate(map(os.path.realpath, self.paths)):
+            first, second = self.labels[[first_of.setdefault(path, index), index]]
+            if first != second:
+                raise UserError(
+                    f"{self.paths[index]}: it is labelled both '{self.classes[first]}' and '{self.classes[second]}'. "
+                    "Remove one of the labels."
+                )
+        return self.subset(list(first_of.values()))
 
     def __len__(self) -> int:
         return len(self.paths)

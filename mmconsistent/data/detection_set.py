@@ -1,15 +1,16 @@
 """Images with boxes, held in arrays."""
 
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmconsistent.data.class_names import relabel
-from mmconsistent.data.frames import boxes_to_upright
+from mmconsistent.data.class_names import joined_classes, relabel
+from mmconsistent.data.frames import FRAME_TOLERANCE, boxes_to_upright
 from mmconsistent.data.images import PathList, StrPath, UnreadableImage, as_positions, read_header
 from mmconsistent.data.problems import Problem, list_problems
 from mmconsistent.errors import UserError
@@ -29,6 +30,7 @@ class DetectionSet:
     labels: np.ndarray  # (M,) int64, from 0
     crowd: np.ndarray  # (M,) bool: COCO's iscrowd, VOC's difficult
     areas: np.ndarray  # (M,) float64; sorts objects into small, medium and large
+    unlabeled: PathList = field(default_factory=PathList)  # further images, which lie among these and have no labels
 
     @classmethod
     def build(
@@ -62,6 +64,42 @@ class DetectionSet:
             crowd=np.zeros(len(order), bool) if crowd is None else np.asarray(crowd, bool)[order],
             areas=np.asarray(box_areas(corners) if areas is None else areas, np.float64)[order],
         )
+
+    @classmethod
+    def join(cls, parts: Sequence["DetectionSet"]) -> "DetectionSet":
+        """All the parts' images. Classes match by name, and ids count from 1.
+
+        An image that several parts hold is kept once. Those that give it boxes must give it the same ones.
+        """
+        if len(parts) == 1:
+            return parts[0]
+        classes = joined_classes([part.classes for part in parts])
+        starts = np.cumsum([0, *map(len, parts)])
+        joined = cls.build(
+            classes=classes,
+            paths=(path for part in parts for path in part.paths),
+            sizes=np.concatenate([part.sizes for part in parts]),
+            owners=np.concatenate([part.owners + start for part, start in zip(parts, starts, strict=False)]),
+            boxes=np.concatenate([part.boxes for part in parts]),
+            labels=np.concatenate([part.with_classes(classes).labels for part in parts]),
+            crowd=np.concatenate([part.crowd for part in parts]),
+            areas=np.concatenate([part.areas for part in parts]),
+        )
+        counts, part_of = np.diff(joined.offsets), np.repeat(np.arange(len(parts)), np.diff(starts))
+        kept = np.ones(len(joined), bool)
+        holder: dict[str, int] = {}
+        for index, path in enumerate(map(os.path.realpath, joined.paths)):
+            if part_of[first := holder.setdefault(path, index)] == part_of[index]:
+                continue
+            if counts[first] and counts[index] and not joined.subset([first]).agrees_with(joined.subset([index])):
+                raise UserError(
+                    f"{joined.paths[index]}: sets {part_of[first] + 1} and {part_of[index] + 1} give this image "
+                    "different boxes. Remove it from one of them."
+                )
+            holder[path], dropped = (index, first) if counts[index] > counts[first] else (first, index)
+            kept[dropped] = False
+        unlabeled = {os.path.realpath(path): path for part in parts for path in part.unlabeled}
+        return replace(joined.subset(kept), unlabeled=PathList(p for key, p in unlabeled.items() if key not in holder))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -99,6 +137,19 @@ class DetectionSet:
             category_ids=tuple(known_ids[name] if name in known_ids else next(fresh_ids) for name in classes),
             labels=relabel(self.labels, self.classes, classes),
         )
+
+    def agrees_with(self, other: "DetectionSet") -> bool:
+        """Whether the images, taken in order, have the same objects to within the rounding of label files."""
+        if not np.array_equal(self.offsets, other.offsets):
+            return False
+        ours, theirs = self.upright_where_possible()[0], other.upright_where_possible()[0]
+        names, other_names = np.array(self.classes)[self.labels], np.array(other.classes)[other.labels]
+        for span in map(self.span, range(len(self))):
+            distances = np.abs(ours.boxes[span, None] - theirs.boxes[span]).max(axis=2, initial=0)  # (K, K)
+            matches = (distances <= 2 * FRAME_TOLERANCE) & (names[span, None] == other_names[span])
+            if not (matches.any(axis=0).all() and matches.any(axis=1).all()):
+                return False
+        return True
 
     def without_empty_boxes(self) -> "DetectionSet":
         """Drops boxes that cover no part of their image. All images stay."""

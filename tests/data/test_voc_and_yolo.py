@@ -83,7 +83,7 @@ def test_yolo_layouts(tmp_path, folder, settings):
     write(tmp_path / "train.txt", "./images/train/a.b.jpg\n./images/train/no objects.jpg")
     write(tmp_path / "data.yaml", settings + "\nnames: {1: 007, 0: no}")
     for split in ("train", "val"):
-        labels = read_detection(tmp_path, split=split)
+        labels = read_detection(tmp_path, split=split, missing_labels="background")
         assert labels.paths[0] == str(tmp_path / folder.format(kind="images", split=split) / "a.b.jpg")
         assert (labels.classes, labels.offsets.tolist()) == (("no", "007"), [0, 1, 1])
         assert labels.boxes.tolist() == [YOLO_BOX]

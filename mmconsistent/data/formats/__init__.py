@@ -5,6 +5,8 @@ when it is ``None``. ``split`` is "train", "val" or "test"; ``None`` takes the t
 there are no splits.
 """
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from mmconsistent.data.classification_set import ClassificationSet
@@ -21,25 +23,53 @@ from mmconsistent.data.formats.yolo import read_yolo, read_yolo_without_yaml
 from mmconsistent.data.images import StrPath
 from mmconsistent.errors import UserError
 
-
-def read_detection(path: StrPath, images: StrPath | None = None, *, split: str | None = None) -> DetectionSet:
-    """Reads COCO JSON, Pascal VOC, YOLO or a CSV of boxes. Line two sets up with ``with_classes``."""
-    result = read_source(choose_source(path, split, "detection"), images)
-    if not isinstance(result, DetectionSet):
-        raise UserError(f"{path}: it has a class for each image, but detection needs boxes.")
-    return result
+Paths = StrPath | Sequence[StrPath]
+MISSING_LABELS = ("auto", "unlabeled", "background", "format-1")
 
 
-def read_classification(path: StrPath, images: StrPath | None = None, *, split: str | None = None) -> ClassificationSet:
+def read_detection(
+    path: Paths,
+    images: StrPath | None = None,
+    *,
+    split: str | None = None,
+    missing_labels: str = "auto",
+    validation: bool = False,
+) -> DetectionSet:
+    """Reads boxes in any format. Line two sets up with ``with_classes``."""
+    parts = []
+    for source in _chosen(path, split, "detection"):
+        part = read_source(source, images, missing_labels, validation or split in ("val", "test"))
+        if not isinstance(part, DetectionSet):
+            raise UserError(f"{source.path}: it has a class for each image, but detection needs boxes.")
+        parts.append(part)
+    return DetectionSet.join(parts)
+
+
+def read_classification(path: Paths, images: StrPath | None = None, *, split: str | None = None) -> ClassificationSet:
     """Reads a Kaggle-style CSV or a folder per class."""
-    result = read_source(choose_source(path, split, "classification"), images)
-    if not isinstance(result, ClassificationSet):
-        raise UserError(f"{path}: it has boxes, but classification needs a CSV of labels or a folder per class.")
-    return result
+    parts = []
+    for source in _chosen(path, split, "classification"):
+        if not isinstance(part := read_source(source, images), ClassificationSet):
+            raise UserError(
+                f"{source.path}: it has boxes, but classification needs a CSV of labels or a folder per class."
+            )
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else ClassificationSet.join(parts).without_repeats()
 
 
-def has_split(path: StrPath, split: str) -> bool:
-    return split in find_sources(absolute(path))
+def has_split(path: Paths, split: str) -> bool:
+    return any(split in find_sources(one) for one in as_paths(path))
+
+
+def as_paths(path: Paths) -> list[Path]:
+    return list(dict.fromkeys(map(absolute, [path] if isinstance(path, str | os.PathLike) else path)))
+
+
+def _chosen(path: Paths, split: str | None, task: Task) -> list[Source]:
+    paths = as_paths(path)
+    if len(paths) > 1 and split in ("val", "test"):
+        paths = [one for one in paths if has_split(one, split)] or paths
+    return [choose_source(one, split, task) for one in paths]
 
 
 def detect_task(path: StrPath) -> Task:
@@ -55,7 +85,12 @@ def choose_source(path: StrPath, split: str | None, task: Task | None = None) ->
     raise UserError(f"{path}: there is no '{split}' part. Its parts: {', '.join(filter(None, sources)) or 'none'}.")
 
 
-def read_source(source: Source, images: StrPath | None = None) -> DetectionSet | ClassificationSet:
+def read_source(
+    source: Source, images: StrPath | None = None, missing_labels: str = "auto", validation: bool = False
+) -> DetectionSet | ClassificationSet:
+    if missing_labels not in MISSING_LABELS:
+        raise UserError(f"missing_labels is 'auto', 'unlabeled' or 'background', not {missing_labels!r}.")
+    missing = missing_labels if missing_labels != "auto" else "validation" if validation else "unlabeled"
     if images is not None and not Path(images).is_dir():
         raise UserError(f"{images}: no such folder.")
     folder = None if images is None else absolute(images)
@@ -67,9 +102,9 @@ def read_source(source: Source, images: StrPath | None = None) -> DetectionSet |
         case "voc":
             return read_voc(source.path, folder)
         case "yolo":
-            return read_yolo(source.path, folder, source.split or "train")
+            return read_yolo(source.path, folder, source.split or "train", missing)
         case "yolo without yaml":
-            return read_yolo_without_yaml(source.path, folder)
+            return read_yolo_without_yaml(source.path, folder, missing)
         case "box csv":
             return read_box_csv(source.path, folder, source.split)
         case "label csv":

@@ -1,12 +1,12 @@
 """Gathering images and boxes one at a time, for the formats that name classes in each record."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.files import sorted_names
-from mmconsistent.data.images import UnreadableImage, image_size
+from mmconsistent.data.images import PathList, UnreadableImage, image_size
 from mmconsistent.data.problems import FaultyLabels, Problem
 from mmconsistent.errors import UserError
 
@@ -17,6 +17,7 @@ class BoxRows:
     names: list[str] = field(default_factory=list)
     boxes: list[Sequence[float]] = field(default_factory=list)
     crowd: list[bool] = field(default_factory=list)
+    unlabeled: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
     def add(self, owner: int, name: str, box: Sequence[float], crowd: bool = False) -> None:
@@ -44,6 +45,7 @@ class BoxRows:
             labels=[label_of[name] for name in self.names],
             crowd=self.crowd,
         )
+        result = replace(result, unlabeled=PathList(self.unlabeled))
         if self.problems:
             raise FaultyLabels(self.problems, result)
         return result

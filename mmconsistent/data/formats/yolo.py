@@ -45,7 +45,7 @@ def yolo_splits(path: Path) -> list[str]:
     return splits
 
 
-def read_yolo(path: Path, images: Path | None, split: str) -> DetectionSet:
+def read_yolo(path: Path, images: Path | None, split: str, missing: str) -> DetectionSet:
     """One split of a YAML file. ``images`` replaces the file's ``path``."""
     settings = _load(path)
     classes = _class_names(settings, path)
@@ -54,10 +54,10 @@ def read_yolo(path: Path, images: Path | None, split: str) -> DetectionSet:
         if (source := _resolve(entry, settings, path, images)) is None:
             raise UserError(f"{path}: the {split} images, '{entry}', are not found. Correct 'path' or '{split}'.")
         files += _pairs(source)
-    return _read_pairs(list(dict.fromkeys(files)), classes, path, has_keypoints="kpt_shape" in settings)
+    return _read_pairs(list(dict.fromkeys(files)), classes, path, missing, has_keypoints="kpt_shape" in settings)
 
 
-def read_yolo_without_yaml(path: Path, images: Path | None = None) -> DetectionSet:
+def read_yolo_without_yaml(path: Path, images: Path | None, missing: str) -> DetectionSet:
     """One label file, or a folder of images. Names come from a ``classes.txt`` nearby, or else are the numbers."""
     home = path if path.is_dir() else path.parent
     if path.is_dir() and images is None:
@@ -69,7 +69,7 @@ def read_yolo_without_yaml(path: Path, images: Path | None = None) -> DetectionS
         pairs = [(Path(image), file) for image, file in zip(found, files, strict=True)]
     places = (home, home / "labels", *_swapped(home, "images", "labels"), home.parent, home.parent.parent)
     name_file = next((place / name for place in places for name in _NAME_FILES if (place / name).is_file()), None)
-    return _read_pairs(pairs, read_lines(name_file) if name_file else None, path)
+    return _read_pairs(pairs, read_lines(name_file) if name_file else None, path, missing)
 
 
 def has_label_files(folder: Path) -> bool:
@@ -163,11 +163,18 @@ def _label_files_in(folder: Path) -> list[Path]:
 
 
 def _read_pairs(
-    pairs: Sequence[tuple[Path, Path | None]], classes: list[str] | None, source: Path, has_keypoints: bool = False
+    pairs: Sequence[tuple[Path, Path | None]],
+    classes: list[str] | None,
+    source: Path,
+    missing: str,
+    has_keypoints: bool = False,
 ) -> DetectionSet:
     if not any(file for _, file in pairs):
         raise UserError(f"{source}: no label files found. The labels of images/a.jpg belong in labels/a.txt.")
     rows = BoxRows()
+    without_file = [image for image, file in pairs if file is None]
+    if missing == "unlabeled" or (missing == "validation" and 2 * len(without_file) > len(pairs)):
+        rows.unlabeled, pairs = without_file, [pair for pair in pairs if pair[1]]
     sizes = [frame_for_fractions(str(image)) for image, _ in pairs]
     for index, ((_, file), (width, height)) in enumerate(zip(pairs, sizes, strict=True)):
         if file is None:  # YOLO's way to say that the image shows no object
