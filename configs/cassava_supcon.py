@@ -3,7 +3,7 @@
 _base_ = "_base_/cassava.py"
 custom_imports = dict(imports=["mmconsistent.contrastive"])
 
-data = dict(type="ContrastiveData", hard_images=200)
+data = dict(hard_images=200)
 batches = dict(
     augment=dict(cutout=dict(along_veins=True)),
     subclusters=dict(clusters=5, fill="smallest", backbone="resnet18.tv_in1k"),

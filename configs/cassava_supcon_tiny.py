@@ -2,7 +2,6 @@
 _base_ = "_base_/cassava_tiny.py"
 custom_imports = dict(imports=["mmconsistent.contrastive"])
 
-data = dict(type="ContrastiveData")
 model = dict(type="ContrastiveClassifier", method=dict(type="SupCon", temperature=0.1))
 optim_wrapper = dict(lr_factors=dict(backbone=0.2))
 stages = dict(

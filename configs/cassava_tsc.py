@@ -4,7 +4,7 @@
 _base_ = "_base_/cassava.py"
 custom_imports = dict(imports=["mmconsistent.contrastive"])
 
-data = dict(type="ContrastiveData", hard_images=200)
+data = dict(hard_images=200)
 batches = dict(views=2, sampling="natural")
 model = dict(
     type="ContrastiveClassifier",

@@ -2,7 +2,6 @@
 _base_ = "_base_/cassava_tiny.py"
 custom_imports = dict(imports=["mmconsistent.contrastive"])
 
-data = dict(type="ContrastiveData")
 batches = dict(views=2)
 # In so short a run, a slow key encoder or a long queue would still show the untrained network.
 model = dict(type="ContrastiveClassifier", method=dict(type="TSC", temperature=0.1, queue_size=256, momentum=0.9))

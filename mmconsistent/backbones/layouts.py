@@ -16,7 +16,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from mmconsistent.backbones.creation import create_timm_model, is_timm_name
-from mmconsistent.engine.checkpoint import load_checkpoint, load_plain_data, load_weights
+from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, load_plain_data, load_weights
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.errors import UserError
 
@@ -91,12 +91,10 @@ def _from_safetensors(path: Path) -> BackboneFile:
         raise UserError(f"The metadata of {path} is damaged ({error!r}). Export it again.") from error
 
 
-def _from_run(checkpoint: Mapping[str, Any], path: Path) -> BackboneFile:
-    marker, state = "backbone.model.", checkpoint["state_dict"]
+def _from_run(checkpoint: Checkpoint, path: Path) -> BackboneFile:
+    marker, state = "backbone.model.", checkpoint.weights
     prefixes = [key[: key.index(marker) + len(marker)] for key in state if marker in key]
-    configs = [
-        part for part in nested_dicts(checkpoint["meta"]["config"]["model"]) if part.get("type") == "TimmBackbone"
-    ]
+    configs = [part for part in nested_dicts(checkpoint.meta.config["model"]) if part.get("type") == "TimmBackbone"]
     if not prefixes or not configs:
         raise UserError(f"The model in {path} has no TimmBackbone.")
     prefix = next((prefix for prefix in prefixes if prefix.startswith("teacher.")), prefixes[0])

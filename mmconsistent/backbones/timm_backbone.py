@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from math import isqrt
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from mmconsistent.backbones.folding import fold_frozen_norms
 from mmconsistent.backbones.layouts import load_backbone_file
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.registry import MODELS, call_with_settings
+from mmconsistent.engine.units import Pixels, Unit
 from mmconsistent.errors import UserError
 
 _PROBE_SIDE = 64
@@ -43,14 +44,14 @@ class TimmBackbone(nn.Module):
         self,
         name: str,
         weights: str | None = "pretrained",
-        strides: Sequence[int] | None = (8, 16, 32),
+        strides: Annotated[Sequence[int] | None, Unit.MEANING] = (8, 16, 32),
         frozen_stages: int = -1,
         norm_eval: bool = False,
         frozen_norm_affine: bool = False,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
+        mean: Annotated[Sequence[float] | None, Unit.MEANING] = None,
+        std: Annotated[Sequence[float] | None, Unit.MEANING] = None,
         timm_args: Mapping[str, Any] | None = None,
-        new_positions: Mapping[str, int] | None = None,
+        new_positions: Mapping[str, Pixels] | None = None,
     ) -> None:
         super().__init__()
         self.name, self.weights, self.norm_eval = name, weights, norm_eval

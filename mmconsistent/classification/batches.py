@@ -15,6 +15,7 @@ from mmconsistent.classification.views import Augmentation, View, decoded_side, 
 from mmconsistent.data.samplers import keyed_rng, share_of
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
+from mmconsistent.engine.units import Pixels
 
 
 @BATCHES.register_module()
@@ -47,7 +48,7 @@ class ImageBatches(BatchSource):
         augment: Mapping[str, Any] | None = None,
         mixup: float = 0.0,
         subclusters: Mapping[str, Any] | None = None,
-        image_size: int | None = None,
+        image_size: Pixels | None = None,
     ) -> None:
         check_count("batch_size", batch_size, 2)
         check_count("micro_batches", micro_batches)

@@ -33,6 +33,8 @@ class Classifier(TrainableModel):
             right for accuracy on data with those shares, and wrong where every class matters equally.
     """
 
+    task = "classification"
+    has_named_classes = True  # so that the same name means the same in another model
     natural_shares: Tensor
     class_weights: Tensor
     logit_shift: Tensor

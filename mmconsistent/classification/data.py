@@ -17,12 +17,13 @@ from mmconsistent.data.formats import has_split, read_classification
 from mmconsistent.data.splits import hold_out, split_hash, stratified_fold
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 
 MAX_HARD_SHARE = 0.05  # a count meant for a large set must not empty a small one
 
 
-@DATA.register_module()
+@DATA.register_module(name=["ClassificationData", "ContrastiveData"])
 class ClassificationData(TaskData):
     """Images with a class each, in Kaggle's layout or in class folders. Paths are below ``root``, or absolute.
 
@@ -41,12 +42,10 @@ class ClassificationData(TaskData):
             smallest, and give this share of the training images another class.
     """
 
-    task = "classification"
-
     def __init__(
         self,
         root: str,
-        image_size: int,
+        image_size: Pixels,
         train: str | None = None,
         val: str | None = None,
         train_images: str | None = None,

@@ -1,7 +1,6 @@
 """Classifying new images with one model, or with the mean of several."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from mmconsistent.classification.classifier import Classifier
 from mmconsistent.classification.inference import prepare_image, probabilities_and_features
-from mmconsistent.engine.checkpoint import restore_model
+from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
 
@@ -25,21 +24,19 @@ class ClassifierPredictor:
         models: In eval mode, on the GPU if there is one.
     """
 
-    def __init__(self, checkpoints: Sequence[Mapping[str, Any]], flips: bool = False) -> None:
+    def __init__(self, checkpoints: Sequence[Checkpoint], flips: bool = False) -> None:
         if not checkpoints:
             raise UserError("Give at least one model.")
-        if len(checkpoints) > 1 and any(checkpoint["meta"]["task"] == "openworld" for checkpoint in checkpoints):
-            raise UserError("Open-world models do not average: each discovery run numbers its groups in its own way.")
         self.models = [_restore_classifier(checkpoint) for checkpoint in checkpoints]
+        if len(self.models) > 1 and not all(model.has_named_classes for model in self.models):
+            raise UserError("Discovery models do not average: each run numbers its groups in its own way.")
         self.classes, self.flips = self.models[0].classes, flips
         for model in self.models:
             if sorted(model.classes) != sorted(self.classes):
                 raise UserError(f"Only models of the same classes average; got {self.classes} and {model.classes}.")
-        self._sizes: list[int] = [checkpoint["meta"]["config"]["data"]["image_size"] for checkpoint in checkpoints]
+        self._sizes: list[int] = [checkpoint.meta.config["data"]["image_size"] for checkpoint in checkpoints]
         self.image_size = self._sizes[0]
-        self.label_numbers: list[int] = checkpoints[0]["meta"]["details"].get(
-            "label_numbers", list(range(len(self.classes)))
-        )
+        self.label_numbers: list[int] = checkpoints[0].meta.details.get("label_numbers", list(range(len(self.classes))))
 
     def prepare(self, image: np.ndarray) -> Tensor:
         """uint8 RGB (H, W, 3) -> uint8 (3, image_size, image_size), as in validation."""
@@ -58,7 +55,7 @@ class ClassifierPredictor:
         return total / len(self.models)
 
 
-def _restore_classifier(checkpoint: Mapping[str, Any]) -> Classifier:
+def _restore_classifier(checkpoint: Checkpoint) -> Classifier:
     model = restore_model(checkpoint)
     if not isinstance(model, Classifier):
         raise UserError(

@@ -3,7 +3,7 @@
 from mmconsistent.classification.embedding_metrics import silhouettes, tsc_metrics
 from mmconsistent.contrastive import lars  # noqa: F401  (registers the optimiser)
 from mmconsistent.contrastive.classifier import ContrastiveClassifier
-from mmconsistent.contrastive.data import BoxData, ContrastiveData
+from mmconsistent.contrastive.data import BoxData
 from mmconsistent.contrastive.kcl_loss import kcl_loss, tsc_loss
 from mmconsistent.contrastive.supcon import SupCon, supcon_loss
 from mmconsistent.contrastive.targets import match_targets, uniform_targets
@@ -17,7 +17,6 @@ __all__ = [
     "TSC",
     "BoxData",
     "ContrastiveClassifier",
-    "ContrastiveData",
     "SupCon",
     "UniCLR",
     "UnlabeledBatches",

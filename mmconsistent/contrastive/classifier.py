@@ -31,6 +31,8 @@ class ContrastiveClassifier(Classifier):
         backbone, grid_pooling, head, focal_gamma, weigh_classes, restore_prior: As in ``Classifier``.
     """
 
+    task = "contrastive"
+
     def __init__(
         self,
         classes: tuple[str, ...],
@@ -55,10 +57,6 @@ class ContrastiveClassifier(Classifier):
         self, data: Any, resumed: bool, encoder: str = "full", blocks: int = 10, objective: str = "classify"
     ) -> None:
         check_choice("The stage's objective", objective, OBJECTIVES)
-        if data.task != "contrastive":
-            raise UserError(
-                "A ContrastiveClassifier takes data.type='ContrastiveData', or its checkpoints cannot open."
-            )
         super().begin_stage(data, resumed, encoder, blocks)
         self.objective = objective
         contrasts = objective in ("contrast", "targeted")

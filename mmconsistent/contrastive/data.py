@@ -1,4 +1,4 @@
-"""Labelled images for the contrastive recipes: a classification set, or the boxes of a detection set."""
+"""The boxes of a detection set, as labelled images for the contrastive recipes."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,17 +9,11 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.splits import draw_fold, hold_out
 from mmconsistent.engine.registry import DATA
+from mmconsistent.engine.units import Pixels
 
 
 @DATA.register_module()
-class ContrastiveData(ClassificationData):
-    """``ClassificationData`` for a model of this package."""
-
-    task = "contrastive"
-
-
-@DATA.register_module()
-class BoxData(ContrastiveData):
+class BoxData(ClassificationData):
     """Each box of a detection set as an image of its class. Only the labelled fold's boxes are trained on.
 
     Args:
@@ -30,7 +24,7 @@ class BoxData(ContrastiveData):
     def __init__(
         self,
         root: str,
-        image_size: int,
+        image_size: Pixels,
         train: str | None = None,
         val: str | None = None,
         train_images: str | None = None,

@@ -41,6 +41,8 @@ class UniCLR(TrainableModel):
         projector, predictor: Changes to the settings of ``Projector`` that MoCo v3 uses for a ResNet.
     """
 
+    task = "contrastive"
+
     def __init__(
         self,
         classes: tuple[str, ...],

@@ -15,6 +15,7 @@ from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
 from mmconsistent.data.splits import split_hash
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TaskData
 from mmconsistent.engine.registry import BATCHES, DATA, call_with_settings
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 
 _MAX_TRIES = 50
@@ -28,10 +29,8 @@ class UnlabeledData(TaskData):
         exclude: A folder of images that a later model will be scored on. They and their copies are left out.
     """
 
-    task = "contrastive"
-
     def __init__(
-        self, root: str, image_size: int, exclude: str | None = None, classes: Sequence[str] | None = None
+        self, root: str, image_size: Pixels, exclude: str | None = None, classes: Sequence[str] | None = None
     ) -> None:
         check_count("data.image_size", image_size, 16)
         self.root, self.image_size, self.exclude = Path(root), image_size, exclude

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from mmdet.models import SingleStageDetector
@@ -31,6 +31,7 @@ from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
+from mmconsistent.engine.units import SettingsOf
 from mmconsistent.errors import UserError
 
 
@@ -53,6 +54,7 @@ class ConsistentTeacher(TrainableModel):
         close_up: Settings of ``CloseUp``. None looks once, as published.
     """
 
+    task = "detection"
     started_trained: Tensor  # whether the run began from a detector of these classes, whose boxes are good at once
 
     def __init__(
@@ -60,7 +62,7 @@ class ConsistentTeacher(TrainableModel):
         detector: Mapping[str, Any],
         classes: Sequence[str],
         pseudo_filter: Mapping[str, Any] | None = None,
-        unlabeled: Mapping[str, Any] | None = None,
+        unlabeled: Annotated[Mapping[str, Any], SettingsOf(UnlabeledSchedule)] | None = None,
         ignore_above: float | None = None,
         predict_with: str = "teacher",
         data_preprocessor: Mapping[str, Any] | None = None,

@@ -1,30 +1,60 @@
 """Checkpoints: tensors and plain values only, written atomically, and opened without running anything in them."""
 
-import importlib
 import os
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from mmengine.registry import TASK_UTILS
 from torch import Tensor, nn
 
 from mmconsistent.engine.config import nested_dicts
-from mmconsistent.engine.interfaces import TrainableModel
 from mmconsistent.engine.registry import MODELS, build, is_registered
+from mmconsistent.engine.tasks import find_task
 from mmconsistent.errors import UserError
 
-FORMAT_VERSION = 1
-TASKS = ("detection", "classification", "contrastive", "openworld")
+if TYPE_CHECKING:
+    from mmconsistent.engine.interfaces import TrainableModel
+
+FORMAT_VERSION = 2
 # Through these keys MMEngine and MMDetection import modules or read other files.
 _ACTIVE_KEYS = {"_scope_", "init_cfg", "pretrained", "batch_augments"}
 
 
 class DamagedCheckpoint(UserError):
     """The file is cut off, or is no checkpoint at all."""
+
+
+@dataclass
+class Meta:
+    """What a checkpoint says about its model and its run."""
+
+    task: str
+    classes: tuple[str, ...]
+    config: dict[str, Any]
+    step: int = 0
+    stage: tuple[str, int] = ("train", 0)  # its name and first step
+    seed: int = 0
+    split_hash: str = ""
+    global_batch: int = 0
+    scores: dict[str, float] = field(default_factory=dict)  # of the latest validation, as are the details
+    details: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, float] | None = None  # the step and main score of best.pth
+    seconds: float = 0.0
+    versions: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # the model's own
+    stored_version: int = FORMAT_VERSION  # the format of the file that it was read from
+
+
+@dataclass
+class Checkpoint:
+    meta: Meta
+    weights: dict[str, Tensor]
+    updater: dict[str, Any] | None = None  # only where a run can be resumed from it
 
 
 @contextmanager
@@ -41,12 +71,17 @@ def written_atomically(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def save_checkpoint(path: Path, meta: Mapping[str, Any], weights: Mapping[str, Tensor], **more: Any) -> None:
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    meta = {name: value for name, value in vars(checkpoint.meta).items() if name != "stored_version"}
+    classes = list(checkpoint.meta.classes)
+    meta |= {"classes": classes, "stage": list(checkpoint.meta.stage)}
+    meta["dataset_meta"] = {"classes": classes}  # where MMDetection looks for them
+    stored = {"format_version": FORMAT_VERSION, "meta": meta, "state_dict": dict(checkpoint.weights)}
+    if checkpoint.updater is not None:
+        stored["updater"] = checkpoint.updater
     try:
         with written_atomically(path) as file:
-            torch.save(
-                {"format_version": FORMAT_VERSION, "meta": dict(meta), "state_dict": dict(weights), **more}, file
-            )
+            torch.save(stored, file)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
         raise UserError(
             f"Could not write {path} ({error}). Is the disk full? Earlier checkpoints are whole: "
@@ -54,31 +89,42 @@ def save_checkpoint(path: Path, meta: Mapping[str, Any], weights: Mapping[str, T
         ) from error
 
 
-def load_checkpoint(model: str | Path) -> dict[str, Any]:
+def load_checkpoint(model: str | Path) -> Checkpoint:
     """Open a checkpoint, or a run folder's best.pth."""
     path = Path(model) / "best.pth" if Path(model).is_dir() else Path(model)
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
-    checkpoint = load_plain_data(path)
-    if not isinstance(checkpoint, dict) or not {"format_version", "meta", "state_dict"} <= checkpoint.keys():
+    stored = load_plain_data(path)
+    if not isinstance(stored, dict) or not {"format_version", "meta", "state_dict"} <= stored.keys():
         raise UserError(f"{path} is not an mmconsistent checkpoint. For backbone weights, use --backbone.")
-    if checkpoint["format_version"] != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {checkpoint['format_version']}. Upgrade mmconsistent to open it.")
-    _screen_settings(checkpoint["meta"], path)
-    return checkpoint
+    if stored["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise UserError(f"{path} has format version {stored['format_version']}. Upgrade mmconsistent to open it.")
+    meta = _read_meta(stored["meta"], stored["format_version"], path)
+    screen_settings(meta, path)
+    return Checkpoint(meta, stored["state_dict"], stored.get("updater"))
 
 
-def _screen_settings(meta: Any, path: Path) -> None:
+def _read_meta(stored: Any, version: int, path: Path) -> Meta:
+    """Version 1 lacks ``facts``, which start empty."""
+    try:
+        values = {name: value for name, value in stored.items() if name != "dataset_meta"}
+        meta = Meta(**values | {"classes": tuple(stored["classes"]), "stage": tuple(stored["stage"])})
+    except (AttributeError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged: its meta is not that of format {version}.") from error
+    meta.stored_version = version
+    return meta
+
+
+def screen_settings(meta: Meta, path: Path) -> None:
     """Refuse settings from which MMEngine would import anything, and drop those through which it would read files."""
-    config = meta.get("config") if isinstance(meta, dict) else None
-    if not isinstance(config, dict) or not isinstance(config.get("model"), dict):
+    if not isinstance(meta.config, dict) or not isinstance(meta.config.get("model"), dict):
         raise UserError(f"{path} is refused: its settings are not plain values. Config text in it is never run.")
-    if meta.get("task") not in TASKS:
-        raise UserError(f"{path} is for the unknown task {meta.get('task')!r}. Upgrade mmconsistent to open it.")
-    importlib.import_module(f"mmconsistent.{meta['task']}")
-    for part in nested_dicts(config["model"]):
-        name = part.get("type", "nms")
-        if name != "nms" and not is_registered(TASK_UTILS, name) and not is_registered(MODELS, name):
+    task = find_task(meta.task)
+    task.screen(meta.config["model"])
+    for part in nested_dicts(meta.config["model"]):
+        name = part.get("type")
+        is_known = name in task.plain_types or is_registered(TASK_UTILS, name) or is_registered(MODELS, name)
+        if "type" in part and not is_known:
             raise UserError(
                 f"{path} is refused: '{name}' is not a registered type. Import its module first, if you trust it."
             )
@@ -95,11 +141,11 @@ def load_plain_data(path: Path) -> Any:
         raise DamagedCheckpoint(f"{path} is cut off or damaged.") from error
 
 
-def restore_model(checkpoint: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> TrainableModel:
+def restore_model(checkpoint: Checkpoint, settings: Mapping[str, Any] | None = None) -> "TrainableModel":
     """A loaded checkpoint's model in eval mode, on the CPU. ``settings`` replaces the stored model settings."""
-    meta = checkpoint["meta"]
-    model = build(MODELS, settings or meta["config"]["model"], classes=tuple(meta["classes"]))
-    load_weights(model, checkpoint["state_dict"], "The checkpoint")
+    model = build(MODELS, settings or checkpoint.meta.config["model"], classes=checkpoint.meta.classes)
+    load_weights(model, checkpoint.weights, "The checkpoint")
+    model.load_facts(checkpoint.meta.facts)
     return model.eval()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
@@ -62,7 +62,7 @@ def check_top_level(config: Config) -> None:
 
 def plain_settings(config: Config) -> dict[str, Any]:
     """What the run computes, as built-in values."""
-    return {key: _plain(value) for key, value in config.items() if key not in LAUNCH_KEYS and not key.startswith("_")}
+    return {key: plain(value) for key, value in config.items() if key not in LAUNCH_KEYS and not key.startswith("_")}
 
 
 def nested_dicts(value: Any) -> Iterator[Any]:
@@ -75,12 +75,28 @@ def nested_dicts(value: Any) -> Iterator[Any]:
             yield from nested_dicts(item)
 
 
-def changed_settings(before: Any, after: Any, name: str = "") -> list[str]:
-    """A line for each difference between two plain configs."""
+class Change(NamedTuple):
+    """A setting that differs between two configs. One that is absent counts as None."""
+
+    path: tuple[str | int, ...]
+    before: Any
+    after: Any
+
+    @property
+    def name(self) -> str:
+        """As --cfg-options spells it."""
+        return ".".join(map(str, self.path))
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.before!r} -> {self.after!r}"
+
+
+def changed_settings(before: Any, after: Any, path: tuple[str, ...] = ()) -> list[Change]:
+    """Each difference between two plain configs."""
     if isinstance(before, dict) and isinstance(after, dict):
         keys = dict.fromkeys([*before, *after])
-        return [line for key in keys for line in changed_settings(before.get(key), after.get(key), f"{name}{key}.")]
-    return [] if before == after else [f"{name[:-1]}: {before!r} -> {after!r}"]
+        return [change for key in keys for change in changed_settings(before.get(key), after.get(key), (*path, key))]
+    return [] if before == after else [Change(path, before, after)]
 
 
 def config_text(settings: Mapping[str, Any]) -> str:
@@ -88,16 +104,17 @@ def config_text(settings: Mapping[str, Any]) -> str:
     return "".join(f"{key} = {_literal(value, '')}\n" for key, value in settings.items())
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A copy in built-in values, which a checkpoint can hold."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, Path):
         return str(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    raise UserError(f"A config holds plain values only, since checkpoints store it; got {value!r}.")
+    raise UserError(f"Checkpoints store settings and facts as plain values only; got {value!r}.")
 
 
 def _literal(value: Any, indent: str) -> str:

@@ -8,6 +8,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 from torch import nn
 
+from mmconsistent.engine.units import Decay
 from mmconsistent.errors import UserError
 
 
@@ -45,7 +46,7 @@ class EMATeacherHook(Hook):
         decay: The teacher's share. MMDetection's ``MeanTeacherHook`` calls 1 − decay its momentum.
     """
 
-    def __init__(self, decay: float = 0.9995) -> None:
+    def __init__(self, decay: Decay = 0.9995) -> None:
         if not 0 <= decay < 1:
             raise UserError(f"EMATeacherHook's decay is the teacher's share, from 0 to below 1; got {decay}.")
         self.decay = decay

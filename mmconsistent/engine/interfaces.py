@@ -1,15 +1,20 @@
 """What a method gives the runner: its data, its batches, its model and its evaluator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from PIL import Image
 from torch import Tensor
+
+from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.meaning import check_same_meaning
+from mmconsistent.engine.tasks import find_task
 
 MicroBatch = dict[str, Any]
 LogValues = dict[str, Tensor | float]
@@ -21,8 +26,6 @@ class TaskData(ABC):
     The constructor takes ``root``, ``image_size`` and ``classes`` (None to read them from the labels), and reads
     nothing: each split is read when first used, so scoring needs no training files.
     """
-
-    task: str  # the package that registers the model: "detection", "classification", "contrastive" or "openworld"
 
     @property
     @abstractmethod
@@ -76,13 +79,34 @@ class TrainableModel(BaseModel):
 
     Pretrained weights load in ``init_weights``, never in the constructor, so that a checkpoint opens offline. All
     training state lives in parameters and buffers; the runner puts the buffers back when it skips a step.
+
+    Attributes:
+        task: The package whose ``task.TASK`` describes this model.
+        facts: Plain values that it learns during a run and needs after loading. Checkpoints keep rank 0's.
     """
+
+    task: ClassVar[str]
+
+    def __init__(self, data_preprocessor: Any = None, init_cfg: Any = None) -> None:
+        super().__init__(data_preprocessor, init_cfg)
+        self.facts: dict[str, Any] = {}
+
+    def load_facts(self, facts: Mapping[str, Any]) -> None:
+        """Called after the weights of a checkpoint are loaded, to use it or to resume from it."""
+        self.facts = dict(facts)
+
+    def required_hooks(self) -> list[Hook]:
+        """The runner adds each of these, unless ``custom_hooks`` has a hook of its class."""
+        return []
+
+    def check_stages(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        """Called before the first step with each stage's ``model`` settings, to refuse what would fail hours later."""
 
     def begin_stage(self, data: TaskData, resumed: bool) -> None:
         """Called before a stage's optimiser is built over the parameters that require gradients.
 
         A stage's ``model`` settings arrive as further keyword arguments. ``resumed`` means that the state comes from
-        the middle of this stage, so nothing may be initialised again.
+        the middle or the end of this stage, so nothing may be initialised again.
         """
 
     @abstractmethod
@@ -93,6 +117,13 @@ class TrainableModel(BaseModel):
         different numbers of micro-batches: call collectives once a step, never once a micro-batch. Values named
         ``group/name`` are plotted together, and only those without a slash are printed.
         """
+
+    def start_from_source(self, source: str, settings: Mapping[str, Any]) -> None:
+        """Begin a new run from what --init names. ``settings`` is the config's ``model``, which built this one."""
+        earlier = load_checkpoint(source)
+        find_task(self.task).check_start(earlier.meta)
+        check_same_meaning(earlier.meta.config["model"], settings)
+        self.start_from(earlier.weights, earlier.meta.classes)
 
     @abstractmethod
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:

@@ -19,6 +19,7 @@ from mmconsistent.engine.interfaces import MicroBatch, Step
 from mmconsistent.engine.loading import StepBatches
 from mmconsistent.engine.registry import call_with_settings
 from mmconsistent.engine.stages import Stage
+from mmconsistent.engine.units import Interval
 from mmconsistent.engine.updater import Updater
 from mmconsistent.errors import UserError
 
@@ -33,8 +34,8 @@ class LoopSettings:
     """The config's ``train_cfg``. Every interval is in steps, and the last step always logs, scores and saves."""
 
     max_iters: int | None = None
-    val_interval: int = 4000
-    checkpoint_interval: int = 1000
+    val_interval: Interval = 4000
+    checkpoint_interval: Interval = 1000
     log_interval: int = 50
     keep_checkpoints: int = 2
     workers: int | None = None  # each rank's processes for training batches; None picks by the hardware
@@ -135,10 +136,15 @@ class StepLoop(BaseLoop):
             barrier()  # a rank that exits early makes the launcher kill rank 0 while it saves
             raise RunStopped(f"Stopped and saved after step {self.iter}. Run the same command with --resume.")
 
-    def _begin_stage(self, stage: Stage, resumed: bool) -> None:
+    def tell_model_of(self, stage: Stage, resumed: bool) -> None:
+        self.stage = stage
         model, owner = self.runner.model, f"stages.{stage.name}.model"
         self._seed_torch("stage")
         call_with_settings(model.begin_stage, stage.model_settings, owner, data=self.runner.data, resumed=resumed)
+
+    def _begin_stage(self, stage: Stage, resumed: bool) -> None:
+        model = self.runner.model
+        self.tell_model_of(stage, resumed)
         stage.source.prepare(model)
         model.train()
         self.updater = call_with_settings(Updater, stage.optim_wrapper, "optim_wrapper", model=model)

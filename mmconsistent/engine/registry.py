@@ -1,10 +1,10 @@
 """Registries, and building from them with every setting checked."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from mmengine.registry import MODELS, Registry
 from torch import Tensor
@@ -77,14 +77,25 @@ def call_with_settings(target: Callable[..., Built], settings: Mapping[str, Any]
 
 def _check_kind(name: str, value: Any, annotation: Any) -> None:
     """Check a setting annotated as a number, a switch or a list, where a typing slip would fail late or never."""
-    kinds = set(get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation])
+    kinds = set(_kinds(annotation))
     if value is None and NoneType in kinds:
         return
-    if get_origin(annotation) is Sequence and not isinstance(value, list | tuple):
+    if all(get_origin(kind) is Sequence for kind in kinds - {NoneType}) and not isinstance(value, list | tuple):
         raise UserError(f"{name} takes a list, such as [{value!r}], not {value!r}.")
     for kind, (accepted, words) in _SIMPLE_KINDS.items():
         if kind in kinds and kinds <= {kind, NoneType, Tensor} and not isinstance(value, accepted):
             raise UserError(f"{name} takes {words}, not {value!r}.")
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The members of a union, without their units."""
+    if get_origin(annotation) is Annotated:
+        yield from _kinds(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from _kinds(member)
+    else:
+        yield annotation
 
 
 def build(registry: Registry, config: Mapping[str, Any], **given: Any) -> Any:

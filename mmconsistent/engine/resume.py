@@ -1,9 +1,7 @@
-"""Whether a checkpoint can continue as, or be the start of, the run that a config describes."""
+"""Whether a checkpoint can continue as the run that a config describes."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from mmconsistent.engine.config import changed_settings
+from mmconsistent.engine.checkpoint import Checkpoint, Meta
+from mmconsistent.engine.config import Change, changed_settings
 from mmconsistent.engine.stages import Stage
 from mmconsistent.errors import UserError
 
@@ -14,33 +12,20 @@ _FIXED = {
     "global_batch": "global batch",
 }
 
-# Settings that change what the weights mean without changing their shapes.
-_MEANING_KEYS = ("anchor_scale", "strides", "padding", "mean", "std")
 
-
-def check_same_meaning(earlier: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
-    """Refuse to start from a model, given by its ``meta``, whose weights would load and then mean something else."""
-    if (earlier["task"] == "detection") != (meta["task"] == "detection"):
-        raise UserError(f"The earlier model is a {earlier['task']} model. Use --backbone for its backbone.")
-    changes = changed_settings(earlier["config"]["model"], meta["config"]["model"], "model.")
-    if clashes := [line for line in changes if line.partition(":")[0].rpartition(".")[2] in _MEANING_KEYS]:
-        raise UserError(
-            f"The earlier model was trained with other settings ({'; '.join(clashes)}). Set them as they were, or use "
-            "`fit --init`, which does."
-        )
-
-
-def check_resumable(checkpoint: Mapping[str, Any], meta: Mapping[str, Any], stages: list[Stage]) -> list[str]:
+def check_resumable(checkpoint: Checkpoint, meta: Meta, stages: list[Stage]) -> list[Change]:
     """Refuse changes that would make it another run, and return the other changed settings."""
-    saved = checkpoint["meta"]
-    if "updater" not in checkpoint:
+    saved = checkpoint.meta
+    if checkpoint.updater is None:
         raise UserError("This checkpoint has no optimiser state. Resume from a step_*.pth, or start anew with --init.")
     problems = [
-        f"the {name} changed: {saved[key]} -> {meta[key]}" for key, name in _FIXED.items() if saved[key] != meta[key]
+        f"the {name} changed: {getattr(saved, key)} -> {getattr(meta, key)}"
+        for key, name in _FIXED.items()
+        if getattr(saved, key) != getattr(meta, key)
     ]
-    stage = next((stage for stage in stages if saved["step"] - 1 in stage.steps), None)
-    if stage is None or [stage.name, stage.steps.start] != saved["stage"]:
-        problems.append(f"it stopped at step {saved['step']} in stage '{saved['stage'][0]}', which this schedule lacks")
+    stage = next((stage for stage in stages if saved.step - 1 in stage.steps), None)
+    if stage is None or (stage.name, stage.steps.start) != saved.stage:
+        problems.append(f"it stopped at step {saved.step} in stage '{saved.stage[0]}', which this schedule lacks")
     if problems:
         raise UserError(f"Cannot resume: {'; '.join(problems)}. Repeat the first command's options.")
-    return changed_settings(saved["config"], meta["config"])
+    return changed_settings(saved.config, meta.config)

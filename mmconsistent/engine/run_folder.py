@@ -8,7 +8,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from mmconsistent.engine.checkpoint import DamagedCheckpoint, load_checkpoint, save_checkpoint, written_atomically
+from mmconsistent.engine.checkpoint import (
+    Checkpoint,
+    DamagedCheckpoint,
+    load_checkpoint,
+    save_checkpoint,
+    written_atomically,
+)
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import HISTORY_FILE, METRICS_FILE, read_history
 
@@ -54,7 +60,7 @@ class RunFolder:
         numbered = [path for path in self.path.glob("step_*.pth") if path.stem[5:].isdigit()]
         return sorted(numbered, key=lambda path: -int(path.stem[5:]))
 
-    def latest_checkpoint(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    def latest_checkpoint(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole; None if the run has saved none yet."""
         paths = self.checkpoints()
         for path in paths:
@@ -66,9 +72,9 @@ class RunFolder:
             raise UserError(f"Every checkpoint in {self.path} is damaged. Start again in another --work-dir.")
         return None
 
-    def save_step(self, meta: Mapping[str, Any], weights: Mapping[str, Any], keep: int, **more: Any) -> None:
-        path = self.path / f"step_{meta['step']}.pth"
-        save_checkpoint(path, meta, weights, **more)
+    def save_step(self, checkpoint: Checkpoint, keep: int) -> None:
+        path = self.path / f"step_{checkpoint.meta.step}.pth"
+        save_checkpoint(path, checkpoint)
         self.write_text("last_checkpoint", str(path))
         saved = self.checkpoints()
         for old in saved[saved.index(path) + keep :]:

@@ -15,17 +15,18 @@ from mmengine.runner import Runner
 
 from mmconsistent import __version__
 from mmconsistent.engine import ema  # noqa: F401  (registers the hook)
-from mmconsistent.engine.checkpoint import load_checkpoint, load_weights, save_checkpoint
-from mmconsistent.engine.config import check_top_level, config_text, plain_settings
+from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint, load_weights, save_checkpoint
+from mmconsistent.engine.config import check_top_level, config_text, plain, plain_settings
 from mmconsistent.engine.distributed import current_device, gather_lists, join_job
 from mmconsistent.engine.interfaces import Evaluation, Evaluator, TaskData, TrainableModel
 from mmconsistent.engine.loop import LoopSettings, StepLoop
 from mmconsistent.engine.progress import ProgressHook, UnreadableImagesHook
-from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
-from mmconsistent.engine.resume import check_resumable, check_same_meaning
+from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings, check_settings
+from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.stages import plan_stages
+from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
 
@@ -49,6 +50,7 @@ class StepRunner(Runner):
             raise UserError(f"The seed must be a whole number from 0 to 2^32 - 1, not {seed!r}.")
         self.settings = plain_settings(config)
         loop_settings = call_with_settings(LoopSettings, config.train_cfg, "train_cfg")
+        self.task = task_of(config.model)
         self.data: TaskData = build(DATA, config.data)
         stages = plan_stages(config, self.data, seed, loop_settings.max_iters)
         self.evaluator: Evaluator = build(EVALUATORS, config.evaluator, data=self.data)
@@ -73,6 +75,13 @@ class StepRunner(Runner):
                 log_level="WARNING" if log_level == "INFO" else log_level,
             )
             self.cfg = config
+            for hook in self.model.required_hooks():
+                if not any(isinstance(other, type(hook)) for other in self.hooks):
+                    self.register_hook(hook)
+            for stage in stages:
+                owner = f"stages.{stage.name}.model"
+                check_settings(self.model.begin_stage, stage.model_settings, owner, given=("data", "resumed"))
+            self.model.check_stages([stage.model_settings for stage in stages])
             self._train_loop = StepLoop(self, stages, loop_settings)
         except BaseException:
             self.folder.release()
@@ -91,6 +100,7 @@ class StepRunner(Runner):
             self.call_hook("before_train")
             try:
                 if self.iter == self.max_iters:  # resumed after the last step: only the results may be missing
+                    self.train_loop.tell_model_of(self.train_loop.stages[-1], resumed=True)
                     self.evaluation = self._evaluate()
                 self.train_loop.run()
                 self.call_hook("after_train")
@@ -117,14 +127,14 @@ class StepRunner(Runner):
         if score is None or self.best is None or score >= self.best["score"]:
             self.best = None if score is None else {"step": self.iter, "score": score}
             if is_main_process():
-                save_checkpoint(self.folder.best, self.checkpoint_meta(), self.model.state_dict())
+                save_checkpoint(self.folder.best, Checkpoint(self.checkpoint_meta(), self.model.state_dict()))
         return self.evaluation.scores
 
     @master_only
     def save_progress(self) -> None:
         loop = self.train_loop
         keep, updater = loop.settings.keep_checkpoints, loop.updater.state_dict()
-        self.folder.save_step(self.checkpoint_meta(), self.model.state_dict(), keep, updater=updater)
+        self.folder.save_step(Checkpoint(self.checkpoint_meta(), self.model.state_dict(), updater), keep)
 
     @master_only
     def warn(self, message: str) -> None:
@@ -132,25 +142,25 @@ class StepRunner(Runner):
         self.logger.warning(message)
         self.folder.append_history({"step": self.iter + 1, "warning": message})
 
-    def checkpoint_meta(self) -> dict[str, Any]:
+    def checkpoint_meta(self) -> Meta:
         stage = self.train_loop.stage
-        return {
-            "task": self.data.task,
-            "classes": list(self.data.classes),
-            "dataset_meta": {"classes": list(self.data.classes)},  # where MMDetection looks for them
-            "config": self.settings,
-            "step": self.iter,
-            "stage": [stage.name, stage.steps.start],
-            "seed": self.seed,
-            "split_hash": self._split_hash,
-            "global_batch": max(stage.source.global_batch for stage in self.train_loop.stages),
-            "scores": self.evaluation.scores,
-            "details": self.evaluation.details,
-            "best": self.best,
-            "seconds": round(self._earlier_seconds + time.monotonic() - self._started, 1),
-            "versions": {"mmconsistent": __version__}
+        return Meta(
+            task=self.task.name,
+            classes=tuple(self.data.classes),
+            config=self.settings,
+            step=self.iter,
+            stage=(stage.name, stage.steps.start),
+            seed=self.seed,
+            split_hash=self._split_hash,
+            global_batch=max(stage.source.global_batch for stage in self.train_loop.stages),
+            scores=self.evaluation.scores,
+            details=self.evaluation.details,
+            best=self.best,
+            seconds=round(self._earlier_seconds + time.monotonic() - self._started, 1),
+            versions={"mmconsistent": __version__}
             | {name: version(name) for name in ("torch", "torchvision", "timm", "mmengine", "mmdet", "numpy")},
-        }
+            facts=plain(self.model.facts),
+        )
 
     def load_or_resume(self) -> None:
         """Our --resume sets ``resume="latest"``. As in MMEngine, ``resume=True`` with ``load_from`` names the file."""
@@ -161,21 +171,20 @@ class StepRunner(Runner):
             self._continue_from(checkpoint)
             return
         if self._load_from:
-            earlier = load_checkpoint(self._load_from)
-            check_same_meaning(earlier["meta"], self.checkpoint_meta())
-            self.model.start_from(earlier["state_dict"], tuple(earlier["meta"]["classes"]))
+            self.model.start_from_source(self._load_from, self.settings["model"])
         else:
             self.model.init_weights()
         for tensor in self.model.state_dict().values():
             broadcast(tensor)
 
-    def _continue_from(self, checkpoint: dict[str, Any]) -> None:
-        saved, loop = checkpoint["meta"], self.train_loop
+    def _continue_from(self, checkpoint: Checkpoint) -> None:
+        saved, loop = checkpoint.meta, self.train_loop
         changes = check_resumable(checkpoint, self.checkpoint_meta(), loop.stages)
-        load_weights(self.model, checkpoint["state_dict"], "The run's checkpoint")
-        loop.iter, loop.updater_state = saved["step"], checkpoint["updater"]
-        self.evaluation = Evaluation(saved["scores"], saved["details"])
-        self.best, self._earlier_seconds = saved["best"], saved["seconds"]
+        load_weights(self.model, checkpoint.weights, "The run's checkpoint")
+        self.model.load_facts(saved.facts)
+        loop.iter, loop.updater_state = saved.step, checkpoint.updater
+        self.evaluation = Evaluation(saved.scores, saved.details)
+        self.best, self._earlier_seconds = saved.best, saved.seconds
         self.logger.warning(f"Resuming after step {self.iter}." + "".join(f"\n  changed: {line}" for line in changes))
 
     def _claim_folder(self, resume: bool) -> None:
@@ -208,9 +217,11 @@ class StepRunner(Runner):
     def _write_results(self) -> None:
         meta = self.checkpoint_meta()
         facts = {
-            key: meta[key] for key in ("task", "seed", "split_hash", "global_batch", "best", "seconds", "versions")
+            key: getattr(meta, key)
+            for key in ("task", "seed", "split_hash", "global_batch", "best", "seconds", "versions")
         }
         facts |= {"steps": self.iter, "main_score": self.evaluator.main_score, "data": self.data.describe()}
+        facts |= {"headline_scores": list(self.task.headline_scores)}
         facts |= {"hardware": f"{self.world_size} × {_device_name()}"}
         with torch.no_grad():
             figures = self.evaluator.figures(self.model.eval())

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mmconsistent.engine.units import Steps
+
 
 @dataclass(frozen=True)
 class LRSchedule:
@@ -18,11 +20,11 @@ class LRSchedule:
         milestone_shares: More milestones, as shares of the stage.
     """
 
-    warmup_steps: int = 0
+    warmup_steps: Steps = 0
     warmup_share: float = 0.0
     warmup_start: float | None = None
     cosine_floor: float | None = None
-    milestone_steps: Sequence[int] = ()
+    milestone_steps: Sequence[Steps] = ()
     milestone_shares: Sequence[float] = ()
     gamma: float = 0.1
 

@@ -18,7 +18,8 @@ from mmconsistent.errors import UserError
 class StageSettings:
     """An entry of the config's ``stages``. The three dicts are merged over the config's own of the same name."""
 
-    epochs: float  # 0 leaves the stage out
+    epochs: float | None = None  # one of these two; 0 leaves the stage out
+    steps: int | None = None
     model: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments of the model's begin_stage
     batches: Mapping[str, Any] = field(default_factory=dict)
     optim_wrapper: Mapping[str, Any] = field(default_factory=dict)
@@ -38,21 +39,15 @@ class Stage:
 
 
 def plan_stages(config: Config, data: TaskData, seed: int, max_iters: int | None) -> list[Stage]:
-    """Each stage lasts its epochs. With ``max_iters``, the stages share that many steps in the same proportions."""
+    """Each stage lasts its epochs or steps. With ``max_iters``, the stages share that many in the same proportions."""
     if max_iters is None and not config.get("stages"):
-        raise UserError("The config needs train_cfg.max_iters, or stages with epochs.")
-    listed = {
-        name: call_with_settings(StageSettings, settings, f"stages.{name}")
-        for name, settings in (config.get("stages") or {"train": {"epochs": 1}}).items()
-    }
-    active = {name: settings for name, settings in listed.items() if settings.epochs > 0}
-    if not active:
-        raise UserError("Every stage has 0 epochs.")
+        raise UserError("The config needs train_cfg.max_iters, or stages with epochs or steps.")
+    active = _active_stages(config)
     sources, lengths = [], []
     for name, settings in active.items():
         stage_seed = int(keyed_rng(seed, name).integers(2**31))
         sources.append(build(BATCHES, _merged(config.batches, settings.batches), data=data, seed=stage_seed))
-        lengths.append(max(1, round(settings.epochs * sources[-1].steps_per_epoch)))
+        lengths.append(settings.steps or max(1, round((settings.epochs or 0) * sources[-1].steps_per_epoch)))
     if max_iters is not None:
         lengths = share_steps(max_iters, lengths)
 
@@ -74,10 +69,41 @@ def plan_stages(config: Config, data: TaskData, seed: int, max_iters: int | None
     return stages
 
 
+def stated_steps(config: Config) -> dict[str, int]:
+    """The steps of each stage that runs, if all of them give theirs; otherwise nothing."""
+    active = _active_stages(config)
+    stated = {name: settings.steps for name, settings in active.items() if settings.steps}
+    return stated if len(stated) == len(active) else {}
+
+
+def total_steps(config: Config) -> int | None:
+    """The length of the run; None where it depends on the data, because stages are counted in epochs."""
+    return config.train_cfg.get("max_iters") or sum(stated_steps(config).values()) or None
+
+
+def _active_stages(config: Config) -> dict[str, StageSettings]:
+    active = {}
+    for name, given in (config.get("stages") or {"train": {"epochs": 1}}).items():
+        settings = call_with_settings(StageSettings, given, f"stages.{name}")
+        lengths = [length for length in (settings.epochs, settings.steps) if length is not None]
+        if len(lengths) != 1 or lengths[0] < 0:
+            raise UserError(
+                f"stages.{name} needs either epochs or steps, from 0 up; got epochs={settings.epochs} and "
+                f"steps={settings.steps}. Set the other to None."
+            )
+        if lengths[0] > 0:
+            active[name] = settings
+    if not active:
+        raise UserError("Every stage has 0 epochs or steps.")
+    return active
+
+
 def share_steps(total: int, lengths: Sequence[int]) -> list[int]:
     """Split ``total`` in proportion to ``lengths``, with at least one step each."""
     if total < len(lengths):
         raise UserError(f"This recipe needs at least {len(lengths)} steps, one for each stage; got {total}.")
+    if total == sum(lengths):
+        return list(lengths)
     spare_ends = np.rint(np.cumsum(lengths) / sum(lengths) * (total - len(lengths))).astype(int)
     return (np.diff(spare_ends, prepend=0) + 1).tolist()
 

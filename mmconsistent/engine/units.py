@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 class Unit(Enum):
     STEPS = auto()  # follows --max-iters
+    INTERVAL = auto()  # steps between two events; follows --max-iters, but not to very few
     DECAY = auto()  # a moving average's own share; its memory, 1 / (1 − decay) steps, follows --max-iters
     PIXELS = auto()  # follows --image-size
     MEANING = auto()  # changes what the weights mean but not their shapes, so --init needs the same value
@@ -24,5 +25,6 @@ class SettingsOf:
 
 
 Steps = Annotated[int, Unit.STEPS]
+Interval = Annotated[int, Unit.INTERVAL]
 Decay = Annotated[float, Unit.DECAY]
 Pixels = Annotated[int, Unit.PIXELS]

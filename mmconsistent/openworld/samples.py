@@ -13,6 +13,7 @@ from mmconsistent.classification.views import decoded_side, resize_square
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats import detect_task, read_classification, read_detection
 from mmconsistent.engine.registry import DATA
+from mmconsistent.engine.units import Pixels
 
 CACHE_BYTES = 2**29
 
@@ -50,12 +51,10 @@ class SampleData(ClassificationData):
         min_box: Boxes with a shorter side, in pixels, are left out.
     """
 
-    task = "openworld"
-
     def __init__(
         self,
         root: str,
-        image_size: int,
+        image_size: Pixels,
         train: str | None = None,
         val: str | None = None,
         min_box: int = 16,

@@ -60,7 +60,7 @@ def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) 
 
 def _own_best(folder: RunFolder) -> Path:
     """The run's own best model, which an earlier comparison may have put aside."""
-    is_own = load_checkpoint(folder.best)["meta"]["config"]["batches"]["unlabeled"] > 0
+    is_own = load_checkpoint(folder.best).meta.config["batches"]["unlabeled"] > 0
     return folder.best if is_own else folder.path / DISPLACED_BEST
 
 

@@ -74,7 +74,7 @@ def fit(
         planned = plan_classification(size, labels, image_folder, val_labels)
     saved = RunFolder(work_dir).latest_checkpoint(warn=lambda _: None) if resume else None  # the runner warns
     if saved is not None:
-        planned = continued(planned, saved["meta"]["config"])
+        planned = continued(planned, saved.meta.config)
     elif train_options.get("init"):
         adopt_network(planned, Path(train_options["init"]))
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)

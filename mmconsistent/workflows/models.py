@@ -17,6 +17,7 @@ from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
     from mmconsistent.classification.predictor import ClassifierPredictor
+    from mmconsistent.detection.inference.predictor import DetectorPredictor
     from mmconsistent.openworld.fewshot.predictor import FewShotPredictor
 
 DRAWN_LONG_SIDE = 1600
@@ -72,13 +73,8 @@ class Model(ABC):
 
 
 class DetectionModel(Model):
-    def __init__(self, checkpoint: Mapping[str, Any], threshold: float | None) -> None:
-        from mmconsistent.detection.inference.predictor import (
-            DetectorPredictor,  # a classifier's user need not wait for mmdet
-        )
-
-        self.predictor = DetectorPredictor(checkpoint, threshold)
-        self.classes = self.predictor.classes
+    def __init__(self, predictor: "DetectorPredictor") -> None:
+        self.predictor, self.classes = predictor, predictor.classes
 
     def prepare(self, image: np.ndarray) -> Any:
         return self.predictor.prepare(image)

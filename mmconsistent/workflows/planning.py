@@ -94,7 +94,7 @@ def continued(planned: Config, settings: Mapping[str, Any]) -> Config:
 
 def adopt_network(recipe: Config, earlier: Path) -> None:
     """Give the recipe the network of the model that it starts from, whichever recipe made that."""
-    model = load_checkpoint(earlier)["meta"]["config"]["model"]
+    model = load_checkpoint(earlier).meta.config["model"]
     if "detector" in model and "detector" in recipe.model:
         recipe.model.detector = model["detector"]
     elif "backbone" in model and "backbone" in recipe.model:

@@ -15,6 +15,7 @@ from mmconsistent.data.images import StrPath, UnreadableImage
 from mmconsistent.data.writers import refuse_existing, relative_to_file, write_csv
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.loading import prefetch
+from mmconsistent.engine.tasks import find_task
 from mmconsistent.errors import UserError
 from mmconsistent.workflows.inputs import extract_frames, is_video, list_images
 from mmconsistent.workflows.models import ClassificationModel, DetectionModel, Model, Prediction
@@ -43,15 +44,9 @@ def load(
             raise UserError("--examples takes one model, and neither --flips nor --threshold.")
         return ClassificationModel(FewShotPredictor(str(model), Path(examples)))
     checkpoints = [load_checkpoint(Path(path)) for path in (model, *more_models)]
-    if checkpoints[0]["meta"]["task"] != "detection":
-        from mmconsistent.classification.predictor import ClassifierPredictor
-
-        if threshold is not None:
-            raise UserError("A threshold applies to detectors only.")
-        return ClassificationModel(ClassifierPredictor(checkpoints, flips))
-    if more_models or flips:
-        raise UserError("Averaging several models, or flips, applies to classifiers only.")
-    return DetectionModel(checkpoints[0], threshold)
+    task = find_task(checkpoints[0].meta.task)
+    predictor = task.predictor(checkpoints, threshold, flips)
+    return DetectionModel(predictor) if task.finds_boxes else ClassificationModel(predictor)
 
 
 @dataclass(frozen=True)

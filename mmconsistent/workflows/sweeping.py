@@ -18,7 +18,7 @@ from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.reports.table import write_tables
 from mmconsistent.workflows.time_budget import measure_cost
 
-_HARMLESS_CHANGES = ("data.root:", "train_cfg.workers:", "train_cfg.log_interval:", "train_cfg.checkpoint_interval:")
+_HARMLESS_CHANGES = ("data.root", "train_cfg.workers", "train_cfg.log_interval", "train_cfg.checkpoint_interval")
 
 
 @dataclass(frozen=True)
@@ -142,8 +142,8 @@ class Sweep:
 def _refuse_other_settings(job: Job) -> None:
     if (job.folder / "config.py").exists():
         changes = changed_settings(plain_settings(read_config(job.folder / "config.py")), plain_settings(job.recipe))
-        if changes := [line for line in changes if not line.startswith(_HARMLESS_CHANGES)]:
+        if changes := [change for change in changes if change.name not in _HARMLESS_CHANGES]:
             raise UserError(
-                f"{job.folder} was run with other settings ({'; '.join(changes)}), so it cannot join this table. "
-                "Repeat its options, or choose another --work-dir."
+                f"{job.folder} was run with other settings ({'; '.join(map(str, changes))}), so it cannot join this "
+                "table. Repeat its options, or choose another --work-dir."
             )

@@ -14,6 +14,7 @@ from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.loop import LoopSettings
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.engine.scaling import scale_schedule
+from mmconsistent.engine.stages import total_steps
 from mmconsistent.errors import UserError
 
 TRIAL_STEPS = 20
@@ -53,8 +54,8 @@ def measure_cost(recipe: Config) -> Cost:
         runner.train()
     per_step, fixed = fmean(stopwatch.durations), time.monotonic() - started - sum(stopwatch.durations)
     settings = LoopSettings(**recipe.train_cfg)
-    if settings.max_iters:  # the interval is scaled with the run, so the number of validations stays
-        return Cost(per_step, fixed + stopwatch.validating * settings.max_iters / settings.val_interval)
+    if steps := total_steps(recipe):  # the interval is scaled with the run, so the number of validations stays
+        return Cost(per_step, fixed + stopwatch.validating * steps / settings.val_interval)
     return Cost(per_step + stopwatch.validating / settings.val_interval, fixed)
 
 

@@ -17,15 +17,16 @@ from mmconsistent.classification import (
     ImageBatches,
     write_submission,
 )
+from mmconsistent.classification.onnx_export import ClassifierGraph
 from mmconsistent.data.images import read_image
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config, shipped_configs
 from mmconsistent.engine.interfaces import Step
+from mmconsistent.engine.onnx_file import write_onnx
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.training import evaluate, train
-from mmconsistent.workflows.onnx_file import ClassifierGraph, write_onnx
 from tests.classification.leaves import CLASSES, assert_same_weights, small_recipe, write_folders, write_kaggle
 
 CONFIGS = [name for name in shipped_configs() if name.startswith(("cassava_ce", "cassava_vit", "cassava_linear"))]
@@ -108,14 +109,14 @@ def test_the_submission_has_the_label_maps_numbers(run, tmp_path):
 def test_models_are_averaged_by_class_name_and_flips_by_mirror(run):
     first, image = load_checkpoint(run), np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
     second = copy.deepcopy(first)
-    second["meta"]["classes"].reverse()
+    second.meta.classes = first.meta.classes[::-1]
     alone = ClassifierPredictor([first]).probabilities([image, image[:, ::-1]])
     both = ClassifierPredictor([first, second]).probabilities([image])
     np.testing.assert_allclose(both[0], (alone[0] + alone[0, ::-1]) / 2, atol=1e-5)
     np.testing.assert_allclose(
         ClassifierPredictor([first], flips=True).probabilities([image])[0], alone.mean(0), atol=1e-3
     )
-    second["meta"]["classes"][0] = "rust"
+    second.meta.classes = ("rust", *second.meta.classes[1:])
     with pytest.raises(UserError, match="same classes"):
         ClassifierPredictor([first, second])
 
@@ -125,7 +126,7 @@ def test_a_new_run_starts_from_a_model_of_other_classes(run, tmp_path):
     runner = StepRunner(small_recipe("cassava_ce_tiny", root, tmp_path / "run", 2, load_from=str(run)))
     runner.load_or_resume()
     runner.folder.release()
-    earlier = load_checkpoint(run)["state_dict"]
+    earlier = load_checkpoint(run).weights
     assert_same_weights(
         runner.model.encoder.state_dict(prefix="encoder."),
         {k: v for k, v in earlier.items() if k.startswith("encoder.")},

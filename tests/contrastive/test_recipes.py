@@ -10,8 +10,8 @@ import timm
 import torch
 from mmengine.hooks import Hook
 
-from mmconsistent.classification import ClassifierPredictor
-from mmconsistent.contrastive import BoxData, ContrastiveData, UnlabeledBatches, UnlabeledData
+from mmconsistent.classification import ClassificationData, ClassifierPredictor
+from mmconsistent.contrastive import BoxData, UnlabeledBatches, UnlabeledData
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.splits import draw_fold, hold_out
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
@@ -117,7 +117,7 @@ def test_contrastive_recipes_learn(name, leaves, tmp_path):
     losses = [record["train"]["loss"] for record in read_history(tmp_path) if record["stage"] in ("supcon", "tsc")]
     assert np.mean(losses[-5:]) < np.mean(losses[:5])
     assert not [record for record in read_history(tmp_path) if "warning" in record]
-    val = ContrastiveData(str(leaves), 32).val_set
+    val = ClassificationData(str(leaves), 32).val_set
     predictor = ClassifierPredictor([load_checkpoint(tmp_path)])
     assert predictor.classes == CLASSES
     assert predictor.probabilities([val.read(index) for index in range(7)]).argmax(1).tolist() == val.labels.tolist()
@@ -146,7 +146,6 @@ def test_a_collapse_reaches_the_user(leaves, tmp_path):
     ("name", "options", "message"),
     [
         ("cassava_supcon_tiny", {"batches.mixup": 0.2}, "without MixUp"),
-        ("cassava_supcon_tiny", {"data.type": "ClassificationData"}, "ContrastiveData"),
         ("cassava_supcon_tiny", {"model.method.use_labels": False, "batches.views": 1}, "views=2"),
         ("cassava_tsc_tiny", {"batches.views": 1}, "views=2"),
         ("cassava_tsc_tiny", {"model.method.form": "papers"}, "Did you mean 'paper'"),

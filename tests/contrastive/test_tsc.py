@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from mmconsistent.classification import ImageBatches
+from mmconsistent.classification import ClassificationData, ImageBatches
 from mmconsistent.contrastive import (
     TSC,
-    ContrastiveData,
     kcl_loss,
     match_targets,
     tsc_loss,
@@ -98,7 +97,7 @@ def test_a_step_pairs_shuffled_keys_with_their_queries_and_queues_them_afterward
     queue_before = [part.clone() for part in method.queue.contents()]
     assert len(queue_before[0]) == 27
 
-    batch = ImageBatches(ContrastiveData(str(leaves), 16), 0, 8, views=2).load(0, 0, 1)
+    batch = ImageBatches(ClassificationData(str(leaves), 16), 0, 8, views=2).load(0, 0, 1)
     values = method.accumulate_gradients(network, [batch], Step(0, 1))
     torch.testing.assert_close(method.key_encoder.network.weight, network.weight / 2)  # 0.75 · 1 + 0.25 · 3
     images = batch["views"]["pixels"][:, 0].permute(0, 3, 1, 2)

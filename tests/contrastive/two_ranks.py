@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from mmengine.dist import get_rank, get_world_size
 
-from mmconsistent.classification import ClassificationEvaluator, ImageBatches
-from mmconsistent.contrastive import ContrastiveClassifier, ContrastiveData, SupCon, UniCLR
+from mmconsistent.classification import ClassificationData, ClassificationEvaluator, ImageBatches
+from mmconsistent.contrastive import ContrastiveClassifier, SupCon, UniCLR
 from mmconsistent.data.samplers import share_of
 from mmconsistent.engine.distributed import average_over_ranks, join_job, leave_job
 from mmconsistent.engine.interfaces import Step
@@ -24,7 +24,7 @@ def one_step(model, batches, parts):
 
 
 def results(root: Path) -> dict:
-    data, found = ContrastiveData(str(root), 32), {}
+    data, found = ClassificationData(str(root), 32), {}
     batches = ImageBatches(data, 0, 7, views=2, augment={"rotation": 15, "brightness": 0.4})
     parts = 3 if get_world_size() == 2 else 1  # one rank gets one micro-batch, the other two
     for name, method, objective in (

@@ -113,9 +113,9 @@ def test_an_images_detections_do_not_depend_on_its_batch(detection_run):
 
 def test_an_earlier_model_with_other_classes_starts_both_detectors(detection_run):
     checkpoint = load_checkpoint(detection_run)
-    earlier = checkpoint["state_dict"]
-    model = build(MODELS, checkpoint["meta"]["config"]["model"], classes=("new", "7"))
-    model.start_from(earlier, tuple(checkpoint["meta"]["classes"]))
+    earlier = checkpoint.weights
+    model = build(MODELS, checkpoint.meta.config["model"], classes=("new", "7"))
+    model.start_from(earlier, tuple(checkpoint.meta.classes))
     for detector in (model.student, model.teacher):
         assert torch.equal(detector.backbone.model.conv1[0].weight, earlier["teacher.backbone.model.conv1.0.weight"])
         assert torch.equal(detector.bbox_head.cls_out.weight[1], earlier["teacher.bbox_head.cls_out.weight"][7])

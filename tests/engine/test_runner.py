@@ -29,7 +29,7 @@ def test_a_run_folder_holds_what_a_fair_comparison_needs(detection_run):
     metrics = read_metrics(detection_run)
     assert {"mAP", "AP50", "split_hash", "versions"} <= metrics.keys()
     assert [metrics[key] for key in ("steps", "seed", "global_batch", "score_threshold")] == [4, 0, 8, 0.001]
-    assert plain_settings(read_config(detection_run / "config.py")) == load_checkpoint(detection_run)["meta"]["config"]
+    assert plain_settings(read_config(detection_run / "config.py")) == load_checkpoint(detection_run).meta.config
     events = EventAccumulator(str(detection_run / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4]
 
@@ -56,9 +56,7 @@ def test_resume_refuses_another_run_by_name(scenes, detection_run, tmp_path, cha
 def test_resume_gives_each_parameter_its_own_moments_when_the_groups_change(scenes, detection_run, tmp_path):
     copy_of_run(detection_run, tmp_path, 3)
     quick_runner(scenes, tmp_path, {"optim_wrapper.lr_factors.backbone": 0.5}, resume=True).train()
-    regrouped, usual = (
-        load_checkpoint(run / "step_4.pth")["updater"]["optimizer"] for run in (tmp_path, detection_run)
-    )
+    regrouped, usual = (load_checkpoint(run / "step_4.pth").updater["optimizer"] for run in (tmp_path, detection_run))
     torch.testing.assert_close(regrouped, usual)
 
 
@@ -115,6 +113,6 @@ def test_the_test_command_scores_either_detector(scenes, detection_run, capsys):
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(detection_run, tmp_path):
-    torch.save(load_checkpoint(detection_run) | {"format_version": 99}, tmp_path / "later.pth")
+    torch.save(torch.load(detection_run / "best.pth") | {"format_version": 99}, tmp_path / "later.pth")
     with pytest.raises(UserError, match="Upgrade"):
         load_checkpoint(tmp_path / "later.pth")

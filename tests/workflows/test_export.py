@@ -10,8 +10,8 @@ from PIL import Image
 
 import mmconsistent
 from mmconsistent.cli.main import main
+from mmconsistent.engine.onnx_file import write_onnx
 from mmconsistent.errors import UserError
-from mmconsistent.workflows.onnx_file import write_onnx
 from tests.helpers import quick_runner
 
 

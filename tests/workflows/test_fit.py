@@ -49,7 +49,7 @@ def test_fit_holds_out_labels_and_compares_on_the_same_split(fitted):
     assert (metrics["global_batch"], baseline["global_batch"]) == (8, 4)
     low, high = metrics["comparison"]["interval"]
     assert low <= metrics["comparison"]["difference"] <= high
-    assert load_checkpoint(root / "run")["meta"]["classes"] == NAMES
+    assert load_checkpoint(root / "run").meta.classes == tuple(NAMES)
 
 
 def test_the_report_is_one_page_in_which_names_stay_text(fitted):

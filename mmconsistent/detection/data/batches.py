@@ -1,7 +1,7 @@
 """Batches of labelled images, and of unlabelled images in a weak and a strong view."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
+from mmconsistent.engine.units import SettingsOf
 from mmconsistent.errors import UserError
 
 MAX_REPLACEMENTS = 20
 SHAPE_HALVINGS = 2
+
+ViewSettings = Annotated[Mapping[str, Any], SettingsOf(ViewRecipe)]
 
 
 @BATCHES.register_module()
@@ -35,10 +38,10 @@ class DetectionBatches(BatchSource):
         seed: int,
         labeled: int,
         unlabeled: int,
-        views: Mapping[str, Any],
-        labeled_view: Mapping[str, Any],
-        weak_view: Mapping[str, Any],
-        strong_view: Mapping[str, Any],
+        views: ViewSettings,
+        labeled_view: ViewSettings,
+        weak_view: ViewSettings,
+        strong_view: ViewSettings,
         micro_batches: int = 1,
         shared_size: bool = False,
     ) -> None:

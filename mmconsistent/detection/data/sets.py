@@ -15,6 +15,7 @@ from mmconsistent.data.splits import draw_fold, hold_out, split_hash
 from mmconsistent.detection.data.views import Photo
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA, call_with_settings
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 
 
@@ -48,13 +49,11 @@ class DetectionData(TaskData):
         drop_val_copies: Whether to search the training images for copies of validation images and leave those out.
     """
 
-    task = "detection"
-
     def __init__(
         self,
         root: str,
-        image_size: int,
-        short_side: int | None = None,
+        image_size: Pixels,
+        short_side: Pixels | None = None,
         train: Mapping[str, str] | None = None,
         val: Mapping[str, str] | None = None,
         unlabeled: Mapping[str, str] | None = None,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches, recolour
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
 
 WARPS = ("shift_x", "shift_y", "rotate", "shear", "zoom")
@@ -68,8 +69,8 @@ class ViewRecipe:
         min_visible: A box is dropped unless more than this share of it stays on the canvas.
     """
 
-    long_side: int
-    short_side: Sequence[int]
+    long_side: Pixels
+    short_side: Sequence[Pixels]
     flip: float = 0.5
     colour: bool | Sequence[str] = False
     warps: Sequence[str] = ()

@@ -1,7 +1,7 @@
 """The Mean-Teacher baseline's head: nine anchors a cell, assigned by their IoU with the boxes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from mmdet.models.task_modules import MaxIoUAssigner
@@ -12,6 +12,7 @@ from mmconsistent.detection.boxes import decode_deltas
 from mmconsistent.detection.detectors.alignment import cell_grid
 from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs, Targets, cell_priors, flatten_levels
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.engine.units import Unit
 from mmconsistent.errors import UserError
 
 # Width and height, in units of the smallest square anchor.
@@ -33,8 +34,8 @@ class IoUAnchorHead(DenseHead):
         feat_channels: int = 256,
         stacked_convs: int = 4,
         norm_groups: int = 32,
-        strides: Sequence[int] = (8, 16, 32, 64, 128),
-        anchor_scale: float = 4.0,
+        strides: Annotated[Sequence[int], Unit.MEANING] = (8, 16, 32, 64, 128),
+        anchor_scale: Annotated[float, Unit.MEANING] = 4.0,
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
         tower_std: float = 0.01,

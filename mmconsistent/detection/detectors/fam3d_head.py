@@ -1,7 +1,7 @@
 """Consistent-Teacher's head: one anchor a cell, boxes aligned by FAM-3D, targets from ASA."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from mmengine.registry import TASK_UTILS
@@ -20,6 +20,7 @@ from mmconsistent.detection.detectors.dense_head import (
     normal_conv,
 )
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
+from mmconsistent.engine.units import Unit
 from mmconsistent.errors import UserError
 
 
@@ -53,10 +54,10 @@ class FAM3DHead(DenseHead):
         feat_channels: int = 256,
         stacked_convs: int = 4,
         norm_groups: int = 32,
-        strides: Sequence[int] = (8, 16, 32, 64, 128),
-        anchor_scale: float = 8.0,
+        strides: Annotated[Sequence[int], Unit.MEANING] = (8, 16, 32, 64, 128),
+        anchor_scale: Annotated[float, Unit.MEANING] = 8.0,
         alignment: str | None = "3d",
-        padding: str = "zeros",
+        padding: Annotated[str, Unit.MEANING] = "zeros",
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
         tower_std: float = 0.01,

@@ -1,14 +1,14 @@
 """Detecting objects in new images."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mmconsistent.detection.data.views import Photo, View, plain_view
 from mmconsistent.detection.detectors.dense import detect
 from mmconsistent.detection.scoring.metrics import UNSCORED_THRESHOLD
-from mmconsistent.engine.checkpoint import restore_model
+from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
 
@@ -31,17 +31,17 @@ class DetectorPredictor:
         threshold: The lowest score to keep. None gives each class the one with its best F1 in validation.
     """
 
-    def __init__(self, checkpoint: Mapping[str, Any], threshold: float | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, threshold: float | None = None) -> None:
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold is a score from 0 to 1, not {threshold}.")
-        model, meta = restore_model(checkpoint), checkpoint["meta"]
+        model, meta = restore_model(checkpoint), checkpoint.meta
         self.classes: tuple[str, ...] = model.classes
         self.detector, self.config = model.predictor.to(current_device()), model.detector_config
         self.image_size, self.short_side = (
-            meta["config"]["data"]["image_size"],
-            meta["config"]["data"].get("short_side"),
+            meta.config["data"]["image_size"],
+            meta.config["data"].get("short_side"),
         )
-        from_run = meta["details"].get("class_thresholds", {})
+        from_run = meta.details.get("class_thresholds", {})
         self.thresholds = np.array(
             [from_run.get(name, UNSCORED_THRESHOLD) if threshold is None else threshold for name in self.classes]
         )

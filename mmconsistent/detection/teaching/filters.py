@@ -12,6 +12,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection.teaching.gmm import gmm_thresholds
 from mmconsistent.engine.distributed import average_over_ranks, gather_rows
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.engine.units import Steps
 from mmconsistent.errors import UserError
 
 
@@ -100,7 +101,7 @@ class CountThreshold(nn.Module):
     images: Tensor  # faded alike
     thresholds: Tensor  # (C,)
 
-    def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory_steps: int = 50) -> None:
+    def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory_steps: Steps = 50) -> None:
         super().__init__()
         self.ratio, self.min_score, self.kept = ratio, min_score, math.exp(-1 / max(1, memory_steps))
         self.wanted: Tensor | None = None  # (C,) boxes an image

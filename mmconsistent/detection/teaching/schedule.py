@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mmconsistent.engine.units import Steps
+
 
 @dataclass(frozen=True)
 class UnlabeledSchedule:
@@ -13,8 +15,8 @@ class UnlabeledSchedule:
     """
 
     weight: float = 2.0
-    start_step: int = 0
-    teacher_start_step: int = 0
+    start_step: Steps = 0
+    teacher_start_step: Steps = 0
 
     def weight_at(self, step: int) -> float:
         return self.weight if step >= self.start_step else 0.0

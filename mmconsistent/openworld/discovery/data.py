@@ -14,6 +14,7 @@ from mmconsistent.data.problems import Problem, list_problems
 from mmconsistent.data.splits import split_hash
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.samples import SampleData
 
@@ -34,12 +35,10 @@ class DiscoveryData(TaskData):
             ``new_classes`` classes lose their labels, which then serve only for scoring.
     """
 
-    task = "openworld"
-
     def __init__(
         self,
         root: str,
-        image_size: int,
+        image_size: Pixels,
         new_classes: int,
         unlabeled: str | None = None,
         min_box: int = 16,

@@ -85,6 +85,8 @@ class Discoverer(Classifier):
         inter_weight, intra_weight: The paper's α and β. With both at 0 this is UNO.
     """
 
+    task = "openworld"
+    has_named_classes = False
     head: Any
 
     def __init__(

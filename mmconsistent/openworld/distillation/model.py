@@ -13,6 +13,7 @@ from mmconsistent.classification.encoder import Encoder
 from mmconsistent.data.samplers import keyed_rng
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.distillation.augment import FAMILIES
 from mmconsistent.openworld.distillation.losses import class_centralisation, covariance_matching, mean_matching
@@ -45,10 +46,12 @@ class Distiller(TrainableModel):
         centralisation_weight, covariance_weight: With both at 0 this is plain distribution matching.
     """
 
+    task = "openworld"
+
     def __init__(
         self,
         classes: tuple[str, ...],
-        image_size: int,
+        image_size: Pixels,
         per_class: int,
         backbone: Mapping[str, Any],
         guide_backbone: Mapping[str, Any],

@@ -13,6 +13,7 @@ from mmconsistent.data.formats import has_split
 from mmconsistent.data.splits import split_hash
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
+from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.samples import read_samples
 
@@ -31,12 +32,10 @@ class FewShotData(TaskData):
         min_box: Boxes with a shorter side, in pixels, are left out.
     """
 
-    task = "openworld"
-
     def __init__(
         self,
         root: str,
-        image_size: int,
+        image_size: Pixels,
         fold: int = 1,
         min_images: int = 20,
         min_classes: int = 5,

@@ -13,6 +13,7 @@ from mmconsistent.classification.classifier import weights_below
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
+from mmconsistent.engine.units import Pixels
 from mmconsistent.openworld.fewshot.defence import Defence, perturb
 from mmconsistent.openworld.fewshot.methods import FewShotMethod, Sizes
 from mmconsistent.openworld.fewshot.methods.base import Described
@@ -29,12 +30,14 @@ class FewShotLearner(TrainableModel):
         defence: The settings of ``Defence``; None trains on clean queries alone.
     """
 
+    task = "openworld"
+
     def __init__(
         self,
         classes: tuple[str, ...],
         backbone: Mapping[str, Any],
         method: Mapping[str, Any],
-        image_size: int,
+        image_size: Pixels,
         defence: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmconsistent.backbones import backbone_settings
 from mmconsistent.classification.inference import prepare_image
-from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
+from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.fewshot.learner import FewShotLearner
@@ -55,11 +55,11 @@ class FewShotPredictor:
         return torch.cat([self.learner(group.to(current_device())) for group in images.split(16)])
 
 
-def _few_shot_checkpoint(path: Path) -> dict[str, Any] | None:
+def _few_shot_checkpoint(path: Path) -> Checkpoint | None:
     if path.is_dir() or path.suffix == ".pth":
         with suppress(UserError):  # it may be another tool's weights; if not, reading them says what is wrong
             checkpoint = load_checkpoint(path)
-            if checkpoint["meta"]["config"]["model"]["type"] == FewShotLearner.__name__:
+            if checkpoint.meta.config["model"]["type"] == FewShotLearner.__name__:
                 return checkpoint
     return None
 

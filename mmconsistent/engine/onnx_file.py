@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,18 +22,6 @@ TOLERANCE = 2e-3  # of each output's largest value
 Axes = Mapping[str, Mapping[int, str]]
 # From ONNX Runtime's outputs and PyTorch's, the pairs of arrays that must agree.
 Pairing = Callable[[Tensor, Sequence[np.ndarray], Sequence[Tensor]], Sequence[tuple[np.ndarray, np.ndarray]]]
-
-
-class ClassifierGraph(nn.Module):
-    OUTPUT_AXES: ClassVar = {"probabilities": {0: "batch"}, "logits": {0: "batch"}}
-
-    def __init__(self, classifier: Any) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.classifier.predict_logits(images)
-        return logits.softmax(1), logits
 
 
 def _pair_all(

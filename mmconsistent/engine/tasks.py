@@ -1,0 +1,65 @@
+"""How a task describes itself to the engine and the workflows, which know none by name."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mmconsistent.engine.registry import MODELS, find_registered
+from mmconsistent.errors import UserError
+
+if TYPE_CHECKING:
+    from mmconsistent.engine.checkpoint import Checkpoint, Meta
+
+
+class Export(NamedTuple):
+    suffix: str
+    write: Callable[["Checkpoint", Path], str]  # returns a line that says what was done
+
+
+class Task:
+    """A task's package has one of these as ``task.TASK``, and its models name the package in their ``task``."""
+
+    name: str
+    least_image_size = 16
+    adopted_data_settings: tuple[str, ...] = ("folds", "fold")  # what `test` takes from a checkpoint, beside the size
+    starts_from: tuple[str, ...] = ()  # the other tasks whose models --init takes
+    headline_scores: tuple[str, ...] = ()
+    plain_types: tuple[str, ...] = ()  # values of ``type`` keys that name no registered class, such as "nms"
+    finds_boxes = False  # whether its predictor detects objects, or classifies whole images
+
+    def screen(self, model_settings: dict[str, Any]) -> None:
+        """Refuse or drop, in place, the settings in a checkpoint that would run code or read other files."""
+
+    def check_start(self, earlier: "Meta") -> None:
+        if earlier.task not in (self.name, *self.starts_from):
+            raise UserError(f"The earlier model is a {earlier.task} model. Use --backbone for its backbone.")
+
+    def check_scorable(self, model_settings: Mapping[str, Any], trained: "Meta") -> None:
+        """Refuse a checkpoint that a config with these model settings, of this task, cannot score."""
+        if (other := task_of(trained.config["model"])) is not self:
+            raise UserError(f"The config is for {self.name}, but the checkpoint is a {other.name} model.")
+
+    def predictor(self, checkpoints: Sequence["Checkpoint"], threshold: float | None, flips: bool) -> Any:
+        """What ``mmconsistent.load`` runs. It refuses the options that do not apply."""
+        raise UserError(f"A {self.name} model does not predict.")
+
+    def exports(self) -> dict[str, Export]:
+        """By the name of their format. Every task also exports its backbone."""
+        return {}
+
+
+def find_task(name: object) -> Task:
+    """The name may come from a checkpoint, so nothing is imported unless it is one of our packages with a task."""
+    if not (isinstance(name, str) and name.isidentifier() and (Path(__file__).parents[1] / name / "task.py").is_file()):
+        raise UserError(f"There is no task {name!r}. Upgrade mmconsistent, if a later release made this model.")
+    return importlib.import_module(f"mmconsistent.{name}.task").TASK
+
+
+def task_of(model_settings: Mapping[str, Any]) -> Task:
+    """The task of a config's ``model``."""
+    name = model_settings.get("type")
+    task = getattr(find_registered(MODELS, name), "task", None)
+    if task is None:
+        raise UserError(f"model.type '{name}' names no task. It must be a TrainableModel with a `task`.")
+    return find_task(task)
