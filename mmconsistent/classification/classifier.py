@@ -14,6 +14,8 @@ from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.classification.head import ClassifierHead
 from mmconsistent.classification.losses import focal_loss, inverse_frequency_weights, prior_shift
+from mmconsistent.engine.checkpoint import load_weights
+from mmconsistent.engine.class_rows import with_earlier_class_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.errors import UserError
@@ -96,10 +98,9 @@ class Classifier(TrainableModel):
         if not output or not fits(self.head.body, body):
             return
         self.head.body.load_state_dict(body)
-        for label, name in enumerate(self.classes):
-            if name in classes:
-                self.head.output.weight.data[label] = output["weight"][classes.index(name)]
-                self.head.output.bias.data[label] = output["bias"][classes.index(name)]
+        own = self.head.output.state_dict()
+        rows = {key: with_earlier_class_rows(own[key], self.classes, output[key], classes) for key in own}
+        load_weights(self.head.output, rows, "The earlier model's head")
 
     def _fit_labels(self, head: nn.Module, micro_batches: list[MicroBatch], step: Step) -> LogValues:
         totals = self.logit_shift.new_zeros(2)

@@ -10,15 +10,14 @@ import numpy as np
 from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.views import Augmentation, decoded_side, resize_square, stack_views
 from mmconsistent.data.duplicates import find_copies
-from mmconsistent.data.images import PathList, UnreadableImage, find_images, read_image
+from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
 from mmconsistent.data.splits import split_hash
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TaskData
 from mmconsistent.engine.registry import BATCHES, DATA, call_with_settings
 from mmconsistent.engine.units import Pixels
+from mmconsistent.engine.unreadable import read_or_replace
 from mmconsistent.errors import UserError
-
-_MAX_TRIES = 50
 
 
 @DATA.register_module()
@@ -51,13 +50,12 @@ class UnlabeledData(TaskData):
         return paths
 
     def read(self, index: int, min_long_side: int, problems: list[str]) -> np.ndarray:
-        """The image, or else the next readable one. What was wrong with the others is added to ``problems``."""
-        for offset in range(min(_MAX_TRIES, len(self.paths))):
-            try:
-                return read_image(self.paths[(index + offset) % len(self.paths)], min_long_side=min_long_side)
-            except UnreadableImage as error:
-                problems.append(str(error))
-        raise UserError(f"{offset + 1} images in a row could not be read. The last: {problems[-1]}")
+        """The image, or else a readable one, always the same. What was wrong is added to ``problems``."""
+
+        def read(number: int) -> np.ndarray:
+            return read_image(self.paths[number], min_long_side=min_long_side)
+
+        return read_or_replace(read, index, len(self.paths), keyed_rng(index, "replacement"), problems)
 
     def split_hash(self) -> str:
         return split_hash(self.paths)

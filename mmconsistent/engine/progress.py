@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 from mmengine.hooks import Hook
 from torch.utils.tensorboard import SummaryWriter
 
-from mmconsistent.errors import UserError
-
 if TYPE_CHECKING:
     from mmconsistent.engine.runner import StepRunner
 
@@ -64,31 +62,6 @@ class ProgressHook(Hook):
         runner.folder.append_history({"step": step, "stage": runner.train_loop.stage.name, kind: dict(values)})
         for name, value in values.items():
             self._writer.add_scalar(name if "/" in name else f"{kind}/{name}", value, step)
-
-
-class UnreadableImagesHook(Hook):
-    """Names each unlabelled file that had to be skipped, once, and stops the run when they are many."""
-
-    MIN_FILES = 20
-    MAX_SHARE = 0.1
-
-    def __init__(self) -> None:
-        self._problems: set[str] = set()
-        self._recent_share = 0.0
-
-    def after_train_iter(self, runner: "StepRunner", **_: Any) -> None:
-        problems = runner.train_loop.unreadable
-        for problem in problems:
-            if problem not in self._problems:
-                self._problems.add(problem)
-                runner.warn(f"Skipping an unlabelled image ({len(self._problems)} so far). {problem}")
-        images = runner.train_loop.stage.source.global_batch
-        self._recent_share += 0.02 * (len(problems) / images - self._recent_share)  # over about 50 steps
-        if len(self._problems) >= self.MIN_FILES and self._recent_share > self.MAX_SHARE:
-            raise UserError(
-                f"{len(self._problems)} unlabelled images could not be read, over {self.MAX_SHARE:.0%} of the latest "
-                "ones. Is the disk still mounted? `mmconsistent check` lists them; then run again with --resume."
-            )
 
 
 def _printed(values: Mapping[str, float]) -> str:

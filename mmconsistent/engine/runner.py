@@ -20,13 +20,14 @@ from mmconsistent.engine.config import check_top_level, config_text, plain, plai
 from mmconsistent.engine.distributed import current_device, gather_lists, join_job
 from mmconsistent.engine.interfaces import Evaluation, Evaluator, TaskData, TrainableModel
 from mmconsistent.engine.loop import LoopSettings, StepLoop
-from mmconsistent.engine.progress import ProgressHook, UnreadableImagesHook
+from mmconsistent.engine.progress import ProgressHook
 from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings, check_settings
 from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.stages import plan_stages
 from mmconsistent.engine.tasks import task_of
+from mmconsistent.engine.unreadable import UnreadableImagesHook
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
 
