@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from mmconsistent.data.class_names import relabel
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import PathList, as_positions, image_size, read_image
+from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.errors import UserError
 
 
@@ -22,6 +23,7 @@ class ClassificationSet:
     paths: PathList
     labels: np.ndarray  # (N,) int64, from 0
     crops: np.ndarray | None = None  # (N, 4) x1, y1, x2, y2 in the upright, full-size image
+    pixel_range: PixelRange = None  # black and white in its deep images
 
     @classmethod
     def from_boxes(cls, detections: DetectionSet) -> "ClassificationSet":
@@ -77,11 +79,11 @@ class ClassificationSet:
         """A sample as uint8 RGB, (H, W, 3). ``min_long_side`` is as in ``read_image``, and applies to the crop."""
         path = self.paths[index]
         if self.crops is None:
-            return read_image(path, min_long_side=min_long_side)
+            return read_image(path, min_long_side=min_long_side, pixel_range=self.pixel_range)
         x1, y1, x2, y2 = self.crops[index].tolist()
         width, height = image_size(path)
         if min_long_side is not None:
             min_long_side = ceil(min_long_side * max(width, height) / max(x2 - x1, y2 - y1, 1))
-        image = read_image(path, min_long_side=min_long_side)
+        image = read_image(path, min_long_side=min_long_side, pixel_range=self.pixel_range)
         scale_x, scale_y = image.shape[1] / width, image.shape[0] / height
         return image[floor(y1 * scale_y) : ceil(y2 * scale_y), floor(x1 * scale_x) : ceil(x2 * scale_x)].copy()

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from mmconsistent.data.class_names import joined_classes, relabel
 from mmconsistent.data.frames import FRAME_TOLERANCE, boxes_to_upright
 from mmconsistent.data.images import PathList, StrPath, UnreadableImage, as_positions, read_header
+from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.data.problems import Problem, list_problems
 from mmconsistent.errors import UserError
 
@@ -31,6 +32,7 @@ class DetectionSet:
     crowd: np.ndarray  # (M,) bool: COCO's iscrowd, VOC's difficult
     areas: np.ndarray  # (M,) float64; sorts objects into small, medium and large
     unlabeled: PathList = field(default_factory=PathList)  # further images, which lie among these and have no labels
+    pixel_range: PixelRange = None  # black and white in its deep images
 
     @classmethod
     def build(
