@@ -8,7 +8,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml setup.py $(wildcard requirements/*.txt)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,transformers,ultralytics]"
 	@# MMEngine's OpenCV needs libGL, which servers often lack. The headless build is the same module without it.
 	$(BIN)/python -c "import cv2" 2>/dev/null || $(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	touch $@

@@ -17,7 +17,7 @@ from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import ConsistentTeacher, DetectionBatches
 from mmconsistent.detection.data.sets import read_photo
 from mmconsistent.detection.data.views import Photo
-from mmconsistent.detection.detectors.dense import Batch
+from mmconsistent.detection.detectors.base import Batch
 from mmconsistent.detection.teaching.pseudo_labels import PseudoLabels
 from mmconsistent.engine.interfaces import MicroBatch
 from mmconsistent.engine.registry import BATCHES, MODELS

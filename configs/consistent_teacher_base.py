@@ -14,8 +14,8 @@ model = dict(
         test_cfg=dict(nms_pre=1000),
     ),
     unlabeled=dict(start_step=3000, teacher_start_step=2800),
+    ema_decay=0.999,
 )
-custom_hooks = [dict(type="EMATeacherHook", decay=0.999)]
 optim_wrapper = dict(optimizer=dict(lr=2e-4, fused=False), lr_factors=dict(backbone=0.3))
 lr_schedule = dict(warmup_steps=500)
 train_cfg = dict(max_iters=12_000, val_interval=1000, checkpoint_interval=1000)

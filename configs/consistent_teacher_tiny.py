@@ -42,8 +42,9 @@ model = dict(
     ignore_above=0.5,
     mixup=True,
     mosaic_weight=0.5,
+    ema_decay=0.995,
 )
-custom_hooks = [dict(type="EMATeacherHook", decay=0.995)]
+custom_hooks = [dict(type="EMATeacherHook")]  # the model adds it if this list does not
 
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=4e-3, weight_decay=0.05, fused=True),

@@ -32,8 +32,8 @@ model = dict(
     mixup=False,
     mosaic_weight=0.0,
     unlabeled=dict(start_step=500, teacher_start_step=450),
+    ema_decay=0.99,
 )
-custom_hooks = [dict(type="EMATeacherHook", decay=0.99)]
 optim_wrapper = dict(optimizer=dict(lr=4e-3), lr_factors=dict(backbone=1.0))
 lr_schedule = dict(warmup_steps=50)
 train_cfg = dict(max_iters=1600, log_interval=100, val_interval=200, checkpoint_interval=200)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.utils import import_modules_from_strings
 
 from mmconsistent.backbones import backbone_settings
-from mmconsistent.engine.config import nested_dicts, read_config
+from mmconsistent.engine.config import read_config
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
+from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
 
 
@@ -21,6 +23,7 @@ def load_recipe(
     max_iters: int | None = None,
     image_size: int | None = None,
     seed: int | None = None,
+    detector: str | Path | None = None,
     backbone: str | Path | None = None,
     init: str | Path | None = None,
     amp: bool = False,
@@ -35,8 +38,10 @@ def load_recipe(
         scale_schedule(recipe, max_iters)
     if image_size is not None:
         scale_sizes(recipe, image_size)
+    if detector is not None:
+        task_of(recipe.model).set_detector(recipe, str(detector))
     if backbone is not None:
-        swap_backbone(recipe, str(backbone))
+        task_of(recipe.model).set_backbone(recipe, backbone_settings(str(backbone)))
     if amp:
         recipe.optim_wrapper.type = "AmpOptimWrapper"
     options = {"work_dir": work_dir, "data.root": data_root, "load_from": init}
@@ -55,12 +60,4 @@ def apply_cfg_options(recipe: Config, cfg_options: Mapping[str, Any]) -> None:
         recipe.merge_from_dict(dict(cfg_options))
     except (TypeError, KeyError) as error:
         raise UserError(f"--cfg-options does not fit the config: {error}") from error
-
-
-def swap_backbone(recipe: Config, name_or_file: str) -> None:
-    settings = backbone_settings(name_or_file)
-    backbones = [part for part in nested_dicts(recipe.model) if part.get("type") == "TimmBackbone"]
-    if not backbones:
-        raise UserError("--backbone needs a config whose model has a TimmBackbone.")
-    for part in backbones:
-        part.update(settings)
+    import_modules_from_strings(**recipe.get("custom_imports") or {"imports": None})  # the options may have named more

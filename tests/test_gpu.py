@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mmconsistent.detection import asa_assign, gmm_thresholds
-from mmconsistent.detection.detectors.dense import loss_sums
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.detection.test_asa import random_inputs
 from tests.detection.test_synchronisation import model_and_views
@@ -50,7 +49,7 @@ def test_cuda_itself_sees_no_wait_in_a_students_pass(scenes, tmp_path):
     model, labeled, _, _ = model_and_views(scenes, tmp_path, SYNC_FREE)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = sum(loss_sums(model.student, labeled).terms.values())
+        loss = sum(model.learner.student.loss_sums(labeled).terms.values())
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

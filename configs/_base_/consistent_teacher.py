@@ -41,8 +41,10 @@ model = dict(
     ),
     pseudo_filter=dict(type="GMMThreshold"),
     unlabeled=dict(weight=2.0, start_step=10_000),
+    ema_decay=0.9995,
+    box_limit_from_data=False,  # the benchmark allows 100 boxes an image
 )
-custom_hooks = [dict(type="EMATeacherHook", decay=0.9995)]
+custom_hooks = [dict(type="EMATeacherHook")]  # the model adds it if this list does not
 
 optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.01, momentum=0.9, weight_decay=1e-4), max_grad_norm=20)
 lr_schedule = dict(warmup_steps=500, warmup_start=0.001)

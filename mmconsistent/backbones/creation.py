@@ -27,6 +27,11 @@ def is_timm_name(name: str) -> bool:
     return ":" not in name and timm.is_model(name.partition(".")[0])
 
 
+def is_plain_vit(name: str) -> bool:
+    """Whether the architecture is a transformer that keeps one resolution throughout."""
+    return timm.models.is_model_in_modules(name, ("vision_transformer", "deit", "eva"))
+
+
 def create_timm_model(name: str, timm_args: Mapping[str, Any], pretrained: bool = False) -> Any:
     """The model without its classifier, taking any input size where timm can. Only ``pretrained`` downloads."""
     architecture, _, tag = name.partition(".")

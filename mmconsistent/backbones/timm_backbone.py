@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmconsistent.backbones.creation import create_timm_model, required_size
+from mmconsistent.backbones.creation import create_timm_model, is_plain_vit, required_size
 from mmconsistent.backbones.folding import fold_frozen_norms
 from mmconsistent.backbones.layouts import load_backbone_file
 from mmconsistent.engine.checkpoint import load_weights
@@ -17,8 +17,9 @@ from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.engine.units import Pixels, Unit
 from mmconsistent.errors import UserError
 
+PLAIN_STRIDE = 16
 _PROBE_SIDE = 64
-_PYRAMIDS = "Take a pyramid such as a ResNet, EfficientNet, ConvNeXt or Swin."
+_PYRAMIDS = "Take a pyramid such as a ResNet, EfficientNet, ConvNeXt or Swin, or a plain ViT."
 
 
 @MODELS.register_module()
@@ -32,6 +33,8 @@ class TimmBackbone(nn.Module):
         weights: What ``init_weights`` loads: "pretrained" for timm's own, a file, or None for a random start.
         strides: The maps to return, finest first. None returns one map, the one that timm's classifier pools;
             for a ViT, its patch tokens. That works for any architecture, on square images.
+            A plain ViT has no such maps. It returns three of its later blocks' instead, for ``ViTPyramid``, with the
+            image resized so that they have stride 16.
         frozen_stages: As in MMDetection: -1 freezes nothing, 0 the stem, and k all up to stride 2^(k+1).
         norm_eval: Batch norm keeps its running statistics, also in training.
         frozen_norm_affine: Batch norm keeps its scale and shift too.
@@ -55,6 +58,7 @@ class TimmBackbone(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.weights, self.norm_eval = name, weights, norm_eval
+        self.strides, self.is_plain = strides, strides is not None and is_plain_vit(name)
         self.timm_args, self.new_positions = dict(timm_args or {}), new_positions
         self.model: Any = create_timm_model(name, self.timm_args)
         self.mean = tuple(mean or self.model.pretrained_cfg["mean"])
@@ -68,6 +72,8 @@ class TimmBackbone(nn.Module):
             probe = torch.zeros(1, 3, *(self._required_size or (_PROBE_SIDE, _PROBE_SIDE)))
             maps = self._block_maps(probe)
             map_strides = [round(probe.shape[-1] / feature.shape[-1]) for feature in maps]
+            if self.is_plain:
+                map_strides = [PLAIN_STRIDE] * len(maps)
             self._indices = None if strides is None else self._pyramid_indices(map_strides, strides)
             outputs = [self._final_map(probe)] if self._indices is None else [maps[index] for index in self._indices]
         self.channels = [output.shape[1] for output in outputs]
@@ -77,6 +83,8 @@ class TimmBackbone(nn.Module):
             feature for feature, stride in zip(maps, map_strides, strict=True) if stride <= 2 ** (frozen_stages + 1)
         ]
         self._trainable = self._names_behind(outputs) - self._names_behind(early)
+        if self.is_plain and not early:  # the last norm, which the probed maps have not passed
+            self._trainable |= {key for key, _ in self.model.named_parameters() if key.startswith("norm.")}
         if frozen_stages >= 0:  # ConvNeXt's and Swin's stems have no map at stride 2
             self._trainable = {key for key in self._trainable if not key.startswith(("stem.", "patch_embed."))}
         if frozen_norm_affine:
@@ -96,7 +104,16 @@ class TimmBackbone(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if self._indices is None:
             return (self._final_map(images),)
+        if self.is_plain:
+            return self._plain_maps(images)
         return tuple(self.model.forward_intermediates(images, self._indices, stop_early=True, intermediates_only=True))
+
+    def layer_depths(self) -> dict[str, int]:
+        """For layer-wise rates: how many blocks lie between each parameter and the output, its own included."""
+        return {
+            f"model.{key}": sum(key in behind for behind in self._behind_block)
+            for key, _ in self.model.named_parameters()
+        }
 
     def train_last_blocks(self, count: int | None) -> None:
         """Freeze all but the last ``count`` blocks (a ViT's blocks, a pyramid's stages) and what follows them.
@@ -125,6 +142,13 @@ class TimmBackbone(nn.Module):
                 norm.eval()
         return self
 
+    def _plain_maps(self, images: Tensor) -> tuple[Tensor, ...]:
+        patch = self.model.patch_embed.patch_size[0]
+        if patch != PLAIN_STRIDE:
+            size = [(side + PLAIN_STRIDE - 1) // PLAIN_STRIDE * patch for side in images.shape[2:]]
+            images = F.interpolate(images, size, mode="bilinear")
+        return tuple(self.model.forward_intermediates(images, self._indices, norm=True, intermediates_only=True))
+
     def _final_map(self, images: Tensor) -> Tensor:
         if self._required_size is not None and images.shape[-2:] != self._required_size:
             images = F.interpolate(images, self._required_size, mode="bilinear", antialias=True)
@@ -148,13 +172,15 @@ class TimmBackbone(nn.Module):
 
     def _pyramid_indices(self, map_strides: list[int], strides: Sequence[int]) -> list[int]:
         index_of_stride = {stride: index for index, stride in enumerate(map_strides)}
-        if not set(strides) <= index_of_stride.keys():
+        if not self.is_plain and not set(strides) <= index_of_stride.keys():
             raise UserError(
                 f"'{self.name}' has maps at strides {sorted(index_of_stride)}, but this model needs {list(strides)}. "
                 + _PYRAMIDS
             )
         if self._required_size is not None:
             raise UserError(f"'{self.name}' takes only images of size {self._required_size}. {_PYRAMIDS}")
+        if self.is_plain:  # half way, three quarters of the way, and the last
+            return sorted({max(0, round(share * len(map_strides)) - 1) for share in (0.5, 0.75, 1)})
         return [index_of_stride[stride] for stride in strides]
 
     def _lay_out_positions(self, image_size: int) -> None:

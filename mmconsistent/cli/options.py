@@ -5,7 +5,7 @@ import ast
 from typing import Any
 
 RUN_OPTIONS = ("data_root", "image_size", "launcher", "cfg_options")
-TRAIN_OPTIONS = (*RUN_OPTIONS, "work_dir", "resume", "max_iters", "seed", "backbone", "init", "amp")
+TRAIN_OPTIONS = (*RUN_OPTIONS, "work_dir", "resume", "max_iters", "seed", "detector", "backbone", "init", "amp")
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,9 @@ def add_train_options(parser: argparse.ArgumentParser, work_dir_required: bool =
     parser.add_argument("--resume", action="store_true", help="continues the run in that folder")
     parser.add_argument("--max-iters", type=int, metavar="N", help="scales the whole schedule to N optimiser steps")
     parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument(
+        "--detector", metavar="X", help="an MMDetection config or its name, hf:NAME_OR_FOLDER, or an Ultralytics file"
+    )
     parser.add_argument("--backbone", metavar="NAME_OR_FILE", help="a timm name or a backbone file")
     parser.add_argument("--init", metavar="MODEL", help="starts from an earlier model, which may have other classes")
     parser.add_argument("--amp", action="store_true", help="mixed precision on GPUs")

@@ -7,10 +7,12 @@ from mmconsistent.detection.detectors.alignment import align_boxes
 from mmconsistent.detection.detectors.anchor_head import IoUAnchorHead
 from mmconsistent.detection.detectors.asa import ASAAssigner, asa_assign
 from mmconsistent.detection.detectors.fam3d_head import FAM3DHead
+from mmconsistent.detection.detectors.pyramid import ViTPyramid
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
 from mmconsistent.detection.teaching.filters import CountThreshold, FixedThreshold, GMMThreshold
 from mmconsistent.detection.teaching.gmm import gmm_thresholds
+from mmconsistent.detection.teaching.teachers import FrozenTeacher, FusedTeacher, MovingAverageTeacher
 from mmconsistent.engine.ema import EMATeacherHook
 from mmconsistent.engine.runner import StepRunner
 
@@ -24,10 +26,14 @@ __all__ = [
     "EMATeacherHook",
     "FAM3DHead",
     "FixedThreshold",
+    "FrozenTeacher",
+    "FusedTeacher",
     "GMMThreshold",
     "IoUAnchorHead",
+    "MovingAverageTeacher",
     "StepRunner",
     "TimmBackbone",
+    "ViTPyramid",
     "align_boxes",
     "asa_assign",
     "gmm_thresholds",

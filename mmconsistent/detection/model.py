@@ -1,60 +1,72 @@
 """The semi-supervised detector: a teacher labels weak views, and a student learns them in strong views."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Annotated, Any
 
+import numpy as np
 import torch
-from mmdet.models import SingleStageDetector
+from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmconsistent.detection.boxes import transfer_boxes
+from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import View
-from mmconsistent.detection.detectors.dense import Batch, complete_config, find_boxes, loss_sums, prepare_views
-from mmconsistent.detection.detectors.dense_head import DenseHead
+from mmconsistent.detection.detectors.base import Batch, Detector, Weights
+from mmconsistent.detection.inference.detect import look_once, to_original
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
 from mmconsistent.detection.teaching.close_up import CloseUp
-from mmconsistent.detection.teaching.filters import CountThreshold
-from mmconsistent.detection.teaching.health import training_warnings
-from mmconsistent.detection.teaching.mixing import pseudo_mixup, pseudo_mosaic
-from mmconsistent.detection.teaching.pseudo_labels import (
-    PseudoLabels,
-    doubtful_boxes,
-    sparse_batch_factor,
-    transfer_pseudo_boxes,
-)
+from mmconsistent.detection.teaching.health import pseudo_box_statistics, training_warnings
+from mmconsistent.detection.teaching.learner import MAIN, Learner
+from mmconsistent.detection.teaching.lessons import lessons, paint_out_ignored
+from mmconsistent.detection.teaching.pseudo_labels import PseudoLabels, doubtful_boxes, set_targets, sparse_batch_factor
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
-from mmconsistent.engine.checkpoint import load_weights
+from mmconsistent.detection.teaching.starting import earlier_weights, weights_by_learner
+from mmconsistent.detection.teaching.teachers import Classroom, Teacher, build_teacher
+from mmconsistent.engine.ema import DEFAULT_DECAY, EMATeacherHook, check_decay, ema_decay, update_ema
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
-from mmconsistent.engine.units import SettingsOf
-from mmconsistent.errors import UserError
+from mmconsistent.engine.units import Decay, SettingsOf
+from mmconsistent.errors import UserError, suggest
+
+USUAL_BOX_LIMIT = 100
+CROWD_MARGIN = 1.5  # unseen images may hold more objects than the fullest labelled one
+
+ScheduleSettings = Annotated[Mapping[str, Any], SettingsOf(UnlabeledSchedule)]
+Reduce = Callable[[Iterable[LossSums]], dict[str, Tensor]]  # a branch's passes -> its losses, and any "normaliser"
 
 
 @MODELS.register_module()
 class ConsistentTeacher(TrainableModel):
-    """Two copies of a one-stage detector. ``EMATeacherHook`` moves the teacher.
+    """A student and a teacher. ``student`` is the main detector's network, and ``teacher`` its moving average.
 
     It also trains under MMEngine's own runner, on the branches that MMDetection's ``SemiBaseDetector`` takes.
 
     Args:
-        detector: The config of an MMDetection ``SingleStageDetector``. See ``complete_config`` for what it may omit.
+        detector: The settings of the main detector, of any kind in ``detectors/``.
         classes: The class names.
         pseudo_filter: ``GMMThreshold`` by default, ``CountThreshold`` or ``FixedThreshold``.
         unlabeled: Settings of ``UnlabeledSchedule``.
-        ignore_above: A rejected detection that scores above this share of its class's threshold is left out of the
-            class loss. None trains it as background, as published.
-        predict_with: "teacher" or "student".
+        ignore_above: A rejected detection that scores above this share of its class's threshold is trained neither
+            as an object nor as background. None trains it as background, as published.
+        predict_with: "teacher" for the student's moving average, or "student".
         mixup: The student learns blends of two strong views, in place of the views.
         mosaic_weight: Above 0, it also learns a mosaic of every four, at this share of the unlabelled weight.
         close_up: Settings of ``CloseUp``. None looks once, as published.
+        teacher: One of those in ``teaching/teachers.py``; by default the student's moving average.
+        ema_decay: The moving average's own share in each step.
+        other_detectors: Further detectors by name, for stages to train. None as the settings means ``detector``'s.
+        box_limit_from_data: Whether crowded labelled images raise the most boxes that a detector gives an image.
     """
 
     task = "detection"
+    student: Any
+    teacher: Any
     started_trained: Tensor  # whether the run began from a detector of these classes, whose boxes are good at once
 
     def __init__(
@@ -62,118 +74,222 @@ class ConsistentTeacher(TrainableModel):
         detector: Mapping[str, Any],
         classes: Sequence[str],
         pseudo_filter: Mapping[str, Any] | None = None,
-        unlabeled: Annotated[Mapping[str, Any], SettingsOf(UnlabeledSchedule)] | None = None,
+        unlabeled: ScheduleSettings | None = None,
         ignore_above: float | None = None,
         predict_with: str = "teacher",
         data_preprocessor: Mapping[str, Any] | None = None,
         mixup: bool = False,
         mosaic_weight: float = 0.0,
         close_up: Mapping[str, Any] | None = None,
+        teacher: Mapping[str, Any] | None = None,
+        ema_decay: Decay = DEFAULT_DECAY,
+        other_detectors: Mapping[str, Mapping[str, Any] | None] | None = None,
+        box_limit_from_data: bool = True,
     ) -> None:
         super().__init__(data_preprocessor)
         if predict_with not in ("teacher", "student"):
             raise UserError(f"model.predict_with is 'teacher' or 'student', not '{predict_with}'.")
         self.classes, self.ignore_above, self.predict_with = tuple(classes), ignore_above, predict_with
-        self.detector_config = complete_config(detector, len(classes))
-        self.student: SingleStageDetector = build(MODELS, copy.deepcopy(self.detector_config))
-        self.teacher: SingleStageDetector = copy.deepcopy(self.student).requires_grad_(False).eval()
+        self.mixup, self.mosaic_weight, self.box_limit_from_data = mixup, mosaic_weight, box_limit_from_data
+        self.ema_decay = check_decay(ema_decay, "model.ema_decay")
+        self.look = look_once if close_up is None else call_with_settings(CloseUp, close_up, "model.close_up")
+
+        others = other_detectors or {}
+        if bad := [name for name in others if name == MAIN or not name.isidentifier()]:
+            raise UserError(f"model.other_detectors cannot have the name '{bad[0]}'. Take one word, but not '{MAIN}'.")
+        self.learners = {name: Learner(own or detector, classes) for name, own in {MAIN: detector, **others}.items()}
+        for role, network in self.learners[MAIN].networks().items():
+            self.add_module(role, network)
+        self.others = nn.ModuleDict({name: nn.ModuleDict(self.learners[name].networks()) for name in others})
         self.pseudo_filter = build(MODELS, pseudo_filter or {"type": "GMMThreshold"}, num_classes=len(classes))
-        self.schedule = call_with_settings(UnlabeledSchedule, unlabeled or {}, "model.unlabeled")
-        self.mixup, self.mosaic_weight = mixup, mosaic_weight
-        self.close_up = None if close_up is None else call_with_settings(CloseUp, close_up, "model.close_up")
         self.register_buffer("started_trained", torch.tensor(False))
 
+        self._usual_teacher, self._usual_schedule = teacher, unlabeled or {}
+        self.schedule = self._schedule_with(None)
+        self._teaching: Teacher | None = None  # built when training starts, since it may read a file
+        self._framing = Framing(1)  # a square, until a stage knows the data
+        self._steps_to_average: int | None = None  # set while the moving average is a step behind
+
+    # The stages.
+
     @property
-    def predictor(self) -> SingleStageDetector:
-        return getattr(self, self.predict_with)
+    def students(self) -> list[str]:
+        """The student of each stage so far."""
+        return self.facts.get("students", [MAIN])
+
+    @property
+    def learner(self) -> Learner:
+        return self.learners[self.students[-1]]
+
+    @property
+    def predictor(self) -> Detector:
+        return self.learner.average if self.predict_with == "teacher" else self.learner.student
+
+    def check_stages(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        students = [stage.get("student", MAIN) for stage in stages]
+        for position, (student, stage) in enumerate(zip(students, stages, strict=True)):
+            if student not in self.learners:
+                raise UserError(f"The model has no detector '{student}'. {suggest(student, self.learners)}")
+            if self._schedule_with(stage.get("unlabeled")).weight > 0:
+                self._build_teacher(stage.get("teacher"), students[: position + 1])
+
+    def begin_stage(
+        self,
+        data: Any,
+        resumed: bool,
+        student: str = MAIN,
+        teacher: Mapping[str, Any] | None = None,
+        unlabeled: ScheduleSettings | None = None,
+    ) -> None:
+        """A stage's ``teacher`` replaces the model's, and its ``unlabeled`` is merged over the model's."""
+        if not resumed:
+            self.facts["students"] = [*self.facts.get("students", []), student]
+            fullest = math.ceil(CROWD_MARGIN * np.diff(data.labeled.offsets).max())
+            if self.box_limit_from_data and fullest > USUAL_BOX_LIMIT:
+                self.load_facts(self.facts | {"max_boxes": fullest})
+        if student != self.students[-1]:
+            raise UserError(f"Cannot resume: this stage's student changed: {self.students[-1]} -> {student}.")
+        for name, learner in self.learners.items():
+            learner.set_trainable(name == student)
+        self.pseudo_filter.begin_stage(data.labeled, resumed)
+        self.schedule = self._schedule_with(unlabeled)
+        if self.started_trained and student == MAIN:
+            self.schedule = replace(self.schedule, start_step=0)
+        self._teaching, self._framing = None, data.framing
+        if self.schedule.weight > 0:
+            self._teaching = self._build_teacher(teacher, self.students)
+            self._check_teacher_files(self._teaching.fingerprints(), resumed)
+
+    def load_facts(self, facts: Mapping[str, Any]) -> None:
+        super().load_facts(facts)
+        for learner in self.learners.values() if "max_boxes" in facts else ():
+            for detector in (learner.student, learner.average):
+                detector.widen_limits(max_boxes=facts["max_boxes"])
+
+    def _schedule_with(self, changes: Mapping[str, Any] | None) -> UnlabeledSchedule:
+        return call_with_settings(UnlabeledSchedule, {**self._usual_schedule, **(changes or {})}, "model.unlabeled")
+
+    def _build_teacher(self, settings: Mapping[str, Any] | None, students: Sequence[str]) -> Teacher:
+        finished = {name: self.learners[name] for name in students if name != students[-1]}
+        classroom = Classroom(self.learners[students[-1]], finished, self._framing, self.look)
+        return build_teacher(settings or self._usual_teacher, classroom)
+
+    def _check_teacher_files(self, fingerprints: Mapping[str, str], resumed: bool) -> None:
+        if resumed and sorted(self.facts.get("teacher_files", {}).values()) != sorted(fingerprints.values()):
+            files = ", ".join({**self.facts.get("teacher_files", {}), **fingerprints})
+            raise UserError(f"Cannot resume: the teacher's weights are not those that this stage began with ({files}).")
+        self.facts["teacher_files"] = dict(fingerprints)
+
+    # The weights.
 
     def train(self, mode: bool = True) -> "ConsistentTeacher":
-        super().train(mode)
-        self.teacher.eval()
+        super().train(False)
+        self.training = mode
+        self.pseudo_filter.train(mode)
+        self.learner.student.network.train(mode)
         return self
 
     def init_weights(self) -> None:
-        self.student.init_weights()
-        self.teacher.load_state_dict(self.student.state_dict())
+        for learner in self.learners.values():
+            learner.start()
+
+    def start_from_source(self, source: str, settings: Mapping[str, Any]) -> None:
+        self._start(earlier_weights(source, self.learners[MAIN].student, settings))
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
-        """Both detectors take the earlier teacher. Classes of the same name keep their outputs. Queues stay empty."""
-        earlier = {key.removeprefix("teacher."): value for key, value in weights.items() if key.startswith("teacher.")}
-        shared = [name for name in self.classes if name in classes]
-        for key, own in self.student.state_dict().items():
-            if key.startswith("bbox_head.cls_out.") and key in earlier and earlier[key].shape[1:] == own.shape[1:]:
-                rows = own.cpu().clone().unflatten(0, (-1, len(self.classes)))  # (anchors, C, ...)
-                earlier_rows = earlier[key].unflatten(0, (-1, len(classes)))
-                if len(rows) == len(earlier_rows):
-                    for name in shared:
-                        rows[:, self.classes.index(name)] = earlier_rows[:, classes.index(name)]
-                    earlier[key] = rows.flatten(0, 1)
-        for detector in (self.student, self.teacher):
-            load_weights(detector, earlier, "The earlier model")
-        self.started_trained.fill_(len(shared) == len(self.classes))
+        self._start(weights_by_learner(weights, classes, self.learners))
 
-    def begin_stage(self, data: Any, resumed: bool) -> None:
-        if isinstance(self.pseudo_filter, CountThreshold):
-            self.pseudo_filter.match(data.labeled)
-        if self.started_trained:
-            self.schedule = replace(self.schedule, start_step=0)
+    def _start(self, earlier: Mapping[str, Weights]) -> None:
+        """Student and average both take the earlier average. The filter's queues stay empty."""
+        for name, learner in self.learners.items():
+            learner.start(earlier.get(name))
+        self.started_trained.fill_(MAIN in earlier and set(self.classes) <= set(earlier[MAIN].classes))
+
+    def required_hooks(self) -> list[Hook]:
+        return [EMATeacherHook()]
+
+    def move_teacher(self, decay: float | None = None) -> None:
+        """Let the moving average follow the student's latest step, unless it has."""
+        if self._steps_to_average is not None:
+            decay = self.ema_decay if decay is None else decay
+            if self.students.count(self.students[-1]) == 1:  # in a later stage the average is worth keeping
+                decay = ema_decay(self._steps_to_average, decay)
+            update_ema(self.learner.average.network, self.learner.student.network, decay)
+            self._steps_to_average = None
+
+    # The loss.
 
     def accumulate_gradients(self, micro_batches: list[MicroBatch], step: Step) -> LogValues:
-        if not isinstance(self.student.bbox_head, DenseHead) and round(1 / step.weight, 6) % 1:
-            raise UserError("MMDetection's own heads need batches.micro_batches to be a multiple of the ranks.")
-
-        def prepared(branch: str) -> list[Batch]:
-            return [prepare_views(self.student, batch[branch]) for batch in micro_batches if batch[branch]]
-
-        def passes(batches: list[Batch], weight: float | None = None) -> Iterator[LossSums]:
-            for batch in batches:
-                with step.autocast():
-                    sums = loss_sums(self.student, batch)
-                yield sums if weight is None else sums.scaled(weight * sparse_batch_factor(batch[1]))
-
-        parameters = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
-        labeled, weak, strong = prepared("sup"), prepared("unsup_teacher"), prepared("unsup_student")
-        with step.autocast():
-            pseudo_boxes = self._label(weak, strong)
-        sup = add_normalised_gradients(passes(labeled), parameters, step)
-        matched = sup.pop("normaliser")
-        weight = self.schedule.weight_at(step.index) if strong else 0.0
-        unsup = [
-            add_normalised_gradients(passes(batches, share * weight), parameters, step)
-            for batches, share in (self._lessons(strong) if strong else [])
-        ]
-
-        losses: LogValues = {f"sup_{name}": value for name, value in sup.items()}
-        losses |= {f"unsup_{name}": sum(terms[name] for terms in unsup) for name in sup}
-        boxes = [len(sample.gt_instances) for _, samples in labeled for sample in samples]
-        values = {"loss": sum(losses.values()), **losses, "unlabeled_weight": weight, "boxes_per_image": fmean(boxes)}
-        return values | {"matched/labelled": matched} | self._pseudo_box_statistics(pseudo_boxes)
-
-    def diagnose(self, recent: Mapping[str, float], step: Step) -> list[str]:
-        return training_warnings(recent, step, self.schedule)
+        student = self.learner.student
+        if student.syncs_in_loss and round(1 / step.weight, 6) % 1:
+            raise UserError("This detector's loss needs batches.micro_batches to be a multiple of the ranks.")
+        labeled, weak, strong = (
+            [student.prepare(batch[branch]) for batch in micro_batches if batch[branch]]
+            for branch in ("sup", "unsup_teacher", "unsup_student")
+        )
+        parameters = [parameter for parameter in student.network.parameters() if parameter.requires_grad]
+        reduce = partial(add_normalised_gradients, parameters=parameters, step=step)
+        losses, statistics = self._losses(labeled, weak, strong, step.index, reduce, step.autocast)
+        return {"loss": sum(losses.values()), **losses, **statistics}
 
     def forward(self, inputs: Any, data_samples: Any = None, mode: str = "tensor") -> Any:
         """MMDetection's interface. For "loss", both arguments are dicts of branches."""
         if mode != "loss":
-            return self.predictor(inputs, data_samples, mode)
-        branch = {name: (inputs[name], data_samples[name]) for name in inputs}
+            return self.predictor.network(inputs, data_samples, mode)
         step = MessageHub.get_current_instance().get_info("iter", 0)
-        sup = loss_sums(self.student, branch["sup"]).normalised()
-        unsup = {name: torch.zeros_like(loss) for name, loss in sup.items()}
-        weight = self.schedule.weight_at(step)
-        if self.schedule.teacher_runs(step):
-            self._label([branch["unsup_teacher"]], [branch["unsup_student"]])
-        if weight > 0:
-            for (batch,), share in self._lessons([branch["unsup_student"]]):
-                factor = share * weight * sparse_batch_factor(batch[1])
-                losses = loss_sums(self.student, batch).scaled(factor).normalised()
-                unsup = {name: unsup[name] + losses[name] for name in unsup}
-        return {f"sup_{name}": sup[name] for name in sup} | {f"unsup_{name}": unsup[name] for name in sup}
+        if step == 0:
+            self._steps_to_average = 0
+        self.move_teacher()  # MMEngine's runner has no hook but those in its config
+        self._teaching = self._teaching or self._build_teacher(None, self.students)
+        used = {"sup": True, "unsup_teacher": self.schedule.teacher_runs(step)}
+        used["unsup_student"] = self.schedule.weight_at(step) > 0
+        labeled, weak, strong = ([(inputs[name], data_samples[name])] if used[name] else [] for name in used)
+        return self._losses(labeled, weak, strong, step, lambda passes: next(iter(passes)).normalised())[0]
+
+    def _losses(
+        self,
+        labeled: list[Batch],
+        weak: list[Batch],
+        strong: list[Batch],
+        step: int,
+        reduce: Reduce,
+        autocast: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> tuple[dict[str, Any], LogValues]:
+        """The loss terms of a step, on either runner, and further values for the log."""
+        student, weight = self.learner.student, self.schedule.weight_at(step) if strong else 0.0
+
+        def passes(batches: list[Batch], weight: float | None = None) -> Iterator[LossSums]:
+            for batch in batches:
+                with autocast():
+                    sums = student.loss_sums(batch)
+                yield sums if weight is None else sums.scaled(weight * sparse_batch_factor(batch[1]))
+
+        with autocast():
+            labels = self.pseudo_labels(weak) if weak else []
+        set_targets(labels, weak, strong)
+        if self.ignore_above is not None and not student.heeds_ignored:
+            strong = [paint_out_ignored(batch, student.input_format.pad_value) for batch in strong]
+        sup = reduce(passes(labeled))
+        matched = sup.pop("normaliser", 0.0)
+        taught = lessons(strong, self.mixup, self.mosaic_weight) if strong else ()
+        unsup = [reduce(passes(batches, share * weight)) for batches, share in taught]
+        self._steps_to_average = step + 1
+
+        losses = {f"sup_{name}": value for name, value in sup.items()}
+        losses |= {f"unsup_{name}": sum((terms[name] for terms in unsup), torch.zeros_like(sup[name])) for name in sup}
+        boxes = fmean(len(sample.gt_instances) for _, samples in labeled for sample in samples)
+        statistics: LogValues = {"unlabeled_weight": weight, "boxes_per_image": boxes, "matched/labelled": matched}
+        accepted = [found.boxes for found in labels]
+        return losses, statistics | pseudo_box_statistics(accepted, self.pseudo_filter.thresholds, self.classes)
+
+    def diagnose(self, recent: Mapping[str, float], step: Step) -> list[str]:
+        return training_warnings(recent, step, self.schedule)
 
     @torch.no_grad()
     def pseudo_labels(self, weak: Sequence[Batch]) -> list[PseudoLabels]:
         """What the teacher finds in each weak view, in that view's pixels."""
-        detections = [found for batch in weak for found in (self.close_up or find_boxes)(self.teacher, batch)]
+        assert self._teaching is not None
+        detections = [found for batch in weak for found in self._teaching.find(batch)]
         accepted = self.pseudo_filter(detections)
         if self.ignore_above is None:
             return [PseudoLabels(boxes) for boxes in accepted]
@@ -185,35 +301,4 @@ class ConsistentTeacher(TrainableModel):
 
     def pseudo_boxes_of(self, view: View) -> InstanceData:
         """A plain view's pseudo boxes, on the CPU, in the original's pixels. In eval mode no threshold moves."""
-        found = self.pseudo_labels([prepare_views(self.teacher, [view])])[0].boxes.cpu()
-        found.bboxes = transfer_boxes(found.bboxes, torch.tensor(view.matrix).inverse(), view.original_size[::-1])[0]
-        return found
-
-    def _label(self, weak: Sequence[Batch], strong: Sequence[Batch]) -> list[InstanceData]:
-        """Make the pseudo boxes, and set them as the targets of the strong views, if those are loaded."""
-        labels = self.pseudo_labels(weak) if weak else []
-        weak_samples, strong_samples = ([s for _, samples in views for s in samples] for views in (weak, strong))
-        for (boxes, doubtful), source, target in zip(labels, weak_samples, strong_samples, strict=False):
-            target.gt_instances = transfer_pseudo_boxes(boxes, source, target)
-            if doubtful is not None:
-                target.ignored_instances = transfer_pseudo_boxes(doubtful, source, target)
-        return [boxes for boxes, _ in labels]
-
-    def _lessons(self, strong: list[Batch]) -> Iterator[tuple[list[Batch], float]]:
-        """What the student learns from the strong views, each with its share of the weight and its own normaliser."""
-        yield [pseudo_mixup(batch) for batch in strong] if self.mixup else strong, 1.0
-        if self.mosaic_weight > 0:
-            yield [pseudo_mosaic(batch) for batch in strong], self.mosaic_weight
-
-    def _pseudo_box_statistics(self, pseudo_boxes: Sequence[InstanceData]) -> LogValues:
-        if not pseudo_boxes:
-            return {}
-        thresholds = self.pseudo_filter.thresholds
-        labels = torch.cat([found.labels for found in pseudo_boxes])
-        per_image = torch.bincount(labels, minlength=len(self.classes)) / len(pseudo_boxes)
-        return {
-            "pseudo_boxes_per_image": per_image.sum(),
-            "threshold": thresholds.sum() / (thresholds > 0).sum().clamp(min=1),
-            **{f"thresholds/{name}": value for name, value in zip(self.classes, thresholds, strict=True)},
-            **{f"pseudo_boxes/{name}": value for name, value in zip(self.classes, per_image, strict=True)},
-        }
+        return to_original(self.pseudo_labels([self.learner.student.prepare([view])])[0].boxes.cpu(), view)

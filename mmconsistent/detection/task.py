@@ -1,23 +1,48 @@
 """What the engine and the workflows know of detection."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from mmconsistent.data.writers import refuse_existing
-from mmconsistent.detection.detectors.dense_graph import DetectorGraph
-from mmconsistent.detection.detectors.mmdet_export import write_plain_detector
+import torch
+from mmengine.config import Config
+
+from mmconsistent.detection import swapping
+from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE
+from mmconsistent.detection.detectors.kinds import kind_of, kinds, open_foreign
+from mmconsistent.detection.inference.exports import export_native, export_onnx
 from mmconsistent.detection.inference.predictor import DetectorPredictor
-from mmconsistent.engine.checkpoint import Checkpoint
+from mmconsistent.engine.checkpoint import Checkpoint, Meta
 from mmconsistent.engine.tasks import Export, Task
 from mmconsistent.errors import UserError
 
 
 class DetectionTask(Task):
     name = "detection"
-    least_image_size = 32
+    least_image_size = LEAST_IMAGE_SIZE
     headline_scores = ("mAP", "AP50", "AP75", "student_mAP")
-    plain_types = ("nms",)
+    plain_types = tuple({name for kind in kinds() for name in kind.plain_types})
     finds_boxes = True
+
+    def screen(self, model_settings: dict[str, Any]) -> None:
+        for settings in (model_settings.get("detector"), *(model_settings.get("other_detectors") or {}).values()):
+            if settings:
+                kind_of(settings).screen(settings)
+
+    def open_foreign(self, name: str) -> Checkpoint | None:
+        if (foreign := open_foreign(name)) is None:
+            return None
+        settings, (tensors, classes), framing = foreign
+        model = {"type": "ConsistentTeacher", "detector": settings, "pseudo_filter": {"type": "FixedThreshold"}}
+        weights = {f"{role}.{key}": tensor for role in ("student", "teacher") for key, tensor in tensors.items()}
+        weights["started_trained"] = torch.tensor(False)
+        data = {"image_size": framing.image_size, "short_side": framing.short_side}
+        return Checkpoint(Meta(self.name, classes, {"model": model, "data": data}), weights)
+
+    def set_backbone(self, recipe: Config, backbone: Mapping[str, Any]) -> None:
+        swapping.set_backbone(recipe, backbone)
+
+    def set_detector(self, recipe: Config, name: str) -> None:
+        swapping.set_detector(recipe, name)
 
     def predictor(self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool) -> DetectorPredictor:
         if len(checkpoints) > 1 or flips:
@@ -25,28 +50,7 @@ class DetectionTask(Task):
         return DetectorPredictor(checkpoints[0], threshold)
 
     def exports(self) -> dict[str, Export]:
-        return {"onnx": Export(".onnx", _export_onnx), "detector": Export(".pth", _export_detector)}
-
-
-def _export_detector(checkpoint: Checkpoint, out: Path) -> str:
-    refuse_existing(out.with_suffix(".py"))
-    write_plain_detector(DetectorPredictor(checkpoint), out, out.with_suffix(".py"))
-    return f"Wrote {out} and its config, {out.with_suffix('.py')}."
-
-
-def _export_onnx(checkpoint: Checkpoint, out: Path) -> str:
-    from mmconsistent.engine.onnx_file import write_onnx  # only this needs ONNX Runtime
-
-    predictor = DetectorPredictor(checkpoint)
-    facts = {
-        "task": "detection",
-        "classes": predictor.classes,
-        "thresholds": predictor.thresholds.tolist(),
-        "long_side": predictor.image_size,
-        "short_side": predictor.short_side or predictor.image_size,
-    }
-    graph = DetectorGraph(predictor.detector.cpu())
-    return write_onnx(graph, graph.OUTPUT_AXES, predictor.image_size, facts, out, graph.comparable)
+        return {"onnx": Export(".onnx", export_onnx), "detector": Export(None, export_native)}
 
 
 TASK = DetectionTask()

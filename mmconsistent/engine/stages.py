@@ -46,21 +46,21 @@ def plan_stages(config: Config, data: TaskData, seed: int, max_iters: int | None
     sources, lengths = [], []
     for name, settings in active.items():
         stage_seed = int(keyed_rng(seed, name).integers(2**31))
-        sources.append(build(BATCHES, _merged(config.batches, settings.batches), data=data, seed=stage_seed))
+        sources.append(build(BATCHES, merged_settings(config.batches, settings.batches), data=data, seed=stage_seed))
         lengths.append(settings.steps or max(1, round((settings.epochs or 0) * sources[-1].steps_per_epoch)))
     if max_iters is not None:
         lengths = share_steps(max_iters, lengths)
 
     stages, start = [], 0
     for (name, settings), source, length in zip(active.items(), sources, lengths, strict=True):
-        schedule = _merged(config.get("lr_schedule", {}), settings.lr_schedule)
+        schedule = merged_settings(config.get("lr_schedule", {}), settings.lr_schedule)
         stages.append(
             Stage(
                 name=name,
                 steps=range(start, start + length),
                 source=source,
                 schedule=call_with_settings(LRSchedule, schedule, "lr_schedule"),
-                optim_wrapper=_merged(config.optim_wrapper, settings.optim_wrapper),
+                optim_wrapper=merged_settings(config.optim_wrapper, settings.optim_wrapper),
                 model_settings=settings.model,
                 evaluate=settings.evaluate,
             )
@@ -108,12 +108,12 @@ def share_steps(total: int, lengths: Sequence[int]) -> list[int]:
     return (np.diff(spare_ends, prepend=0) + 1).tolist()
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merged_settings(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """``changes`` over ``base``, at every depth. A dict that names another ``type`` replaces the base's."""
     if "type" in base and changes.get("type", base["type"]) != base["type"]:
         return dict(changes)
     merged = dict(base)
     for key, value in changes.items():
         both_dicts = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merged(base[key], value) if both_dicts else value
+        merged[key] = merged_settings(base[key], value) if both_dicts else value
     return merged

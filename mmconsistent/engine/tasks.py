@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmengine.config import Config
+
+from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.registry import MODELS, find_registered
 from mmconsistent.errors import UserError
 
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Export(NamedTuple):
-    suffix: str
+    suffix: str | None  # None where it depends on the model
     write: Callable[["Checkpoint", Path], str]  # returns a line that says what was done
 
 
@@ -39,6 +42,21 @@ class Task:
         """Refuse a checkpoint that a config with these model settings, of this task, cannot score."""
         if (other := task_of(trained.config["model"])) is not self:
             raise UserError(f"The config is for {self.name}, but the checkpoint is a {other.name} model.")
+
+    def open_foreign(self, name: str) -> "Checkpoint | None":
+        """A model of this task that another library saved, if ``name`` is one."""
+        return None
+
+    def set_backbone(self, recipe: Config, backbone: Mapping[str, Any]) -> None:
+        """Apply ``--backbone``, given as settings of ``TimmBackbone``."""
+        parts = [part for part in nested_dicts(recipe.model) if part.get("type") == "TimmBackbone"]
+        if not parts:
+            raise UserError("--backbone needs a config whose model has a TimmBackbone.")
+        for part in parts:
+            part.update(backbone)
+
+    def set_detector(self, recipe: Config, name: str) -> None:
+        raise UserError(f"--detector does not apply to a {self.name} recipe.")
 
     def predictor(self, checkpoints: Sequence["Checkpoint"], threshold: float | None, flips: bool) -> Any:
         """What ``mmconsistent.load`` runs. It refuses the options that do not apply."""

@@ -80,7 +80,7 @@ class DetectionModel(Model):
         return self.predictor.prepare(image)
 
     def read(self, path: str) -> Any:
-        return self.predictor.prepare(read_image(path, min_long_side=self.predictor.image_size), image_size(path))
+        return self.predictor.read(path)
 
     def predict_prepared(self, prepared: Mapping[str, Any]) -> list[Prediction]:
         return [

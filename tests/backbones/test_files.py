@@ -14,7 +14,7 @@ from mmconsistent.backbones import TimmBackbone, backbone_settings, export_backb
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
-from mmconsistent.recipes import swap_backbone
+from mmconsistent.recipes import load_recipe
 from tests.backbones.test_timm_backbone import PYRAMIDS
 from tests.classification.leaves import assert_same_weights, small_recipe, write_kaggle
 
@@ -120,7 +120,7 @@ def test_a_run_starts_from_a_file_opens_without_it_and_serves_as_one(tmp_path):
     export_backbone(TimmBackbone("test_convnext", None, std=[0.1, 0.1, 0.1]), file)
     weights = load_file(file)
     recipe = small_recipe("cassava_linear_tiny", write_kaggle(tmp_path / "data"), tmp_path / "run", 1)
-    swap_backbone(recipe, str(file))
+    load_recipe(recipe, backbone=file)
     StepRunner(recipe).train()
     assert_same_weights(loaded(tmp_path / "run").model.state_dict(), weights)
     file.unlink()

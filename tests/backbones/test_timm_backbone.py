@@ -98,7 +98,7 @@ def test_a_model_of_one_size_gets_resized_images_and_is_no_pyramid():
     settings = {"name": "mixer_s32_224", "weights": None}
     assert TimmBackbone(**settings, strides=None)(torch.ones(1, 3, 40, 40))[0].shape[2:] == (7, 7)
     with pytest.raises(UserError, match="Take a pyramid"):
-        TimmBackbone("test_vit", None)
+        TimmBackbone(**settings)
 
 
 @pytest.mark.parametrize(("size", "tokens"), [(224, 197), (384, 577), (512, 1025)])

@@ -1,11 +1,15 @@
 """The close-up and the count-matching thresholds."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from mmengine.structures import InstanceData
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection import CountThreshold, close_up
+from mmconsistent.detection import CountThreshold
+from mmconsistent.detection.detectors.base import InputFormat
+from mmconsistent.detection.teaching import close_up
 from mmconsistent.errors import UserError
 
 
@@ -14,13 +18,13 @@ def found(scores, labels, boxes=None):
     return InstanceData(bboxes=boxes, scores=torch.tensor(scores), labels=torch.tensor(labels, dtype=torch.long))
 
 
-def test_small_boxes_come_from_the_enlarged_image_and_large_ones_from_the_plain_one(monkeypatch):
+def test_small_boxes_come_from_the_enlarged_image_and_large_ones_from_the_plain_one():
     by_width = {
         64: found([0.9, 0.6, 0.5], [0, 0, 1], [[0, 0, 10, 10], [20, 20, 60, 60], [0, 30, 24, 54]]),
         128: found([0.7, 0.8, 0.4], [0, 0, 1], [[4, 4, 24, 24], [30, 30, 120, 120], [0, 60, 48, 106]]),
     }
-    monkeypatch.setattr(close_up, "find_boxes", lambda detector, batch: [by_width[batch[0].shape[3]]])
-    (merged,) = close_up.CloseUp(zoom=2, below=24)(None, (torch.zeros(1, 3, 64, 64), []))
+    detector = SimpleNamespace(input_format=InputFormat(), find_boxes=lambda batch: [by_width[batch[0].shape[3]]])
+    (merged,) = close_up.CloseUp(zoom=2, below=24)(detector, (torch.zeros(1, 3, 64, 64), []))
     assert merged.bboxes.tolist() == [[2, 2, 12, 12], [20, 20, 60, 60], [0, 30, 24, 54]]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmconsistent.detection.detectors.dense import loss_sums, prepare_views
+from mmconsistent.detection.teaching.pseudo_labels import set_targets
 from tests.helpers import quick_runner
 
 
@@ -30,19 +30,20 @@ def model_and_views(scenes, tmp_path, settings):
     runner = quick_runner(scenes, tmp_path, settings | {"model.unlabeled.start_step": 0})
     runner.load_or_resume()
     runner.folder.release()
+    runner.model.begin_stage(runner.data, resumed=False)
     batch = runner.train_loop.stage.source.load(0, 0, 1)
     names = ("sup", "unsup_teacher", "unsup_student")
-    return runner.model.train(), *(prepare_views(runner.model.student, batch[name]) for name in names)
+    return runner.model.train(), *(runner.model.learner.student.prepare(batch[name]) for name in names)
 
 
 def test_the_students_passes_never_wait_with_the_sync_free_assigner(scenes, tmp_path):
     for sync_free in (False, True):
         settings = {"model.detector.train_cfg.assigner.sync_free": sync_free}
         model, labeled, weak, strong = model_and_views(scenes, tmp_path, settings)
-        model._label([weak], [strong])
+        set_targets(model.pseudo_labels([weak]), [weak], [strong])
         with Waits() as waits:
             for batch in (labeled, strong):
-                sum(loss_sums(model.student, batch).terms.values()).backward()
+                sum(model.learner.student.loss_sums(batch).terms.values()).backward()
         assert set(waits.counts) == (set() if sync_free else {"nonzero"})
 
 
@@ -51,5 +52,5 @@ def test_labelling_waits_a_fixed_number_of_times_for_each_image(scenes, tmp_path
     settings = {"model.pseudo_filter.type": "FixedThreshold", "model.ignore_above": None}
     model, _, weak, strong = model_and_views(scenes, tmp_path, settings)
     with Waits() as waits:
-        model._label([weak], [strong])
+        set_targets(model.pseudo_labels([weak]), [weak], [strong])
     assert waits.counts == {"nonzero": 4, "nms": 4, "index": 20}

@@ -4,7 +4,7 @@ import torch
 
 from mmconsistent.detection.data.views import Photo, plain_view
 from mmconsistent.detection.detectors import asa
-from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.teaching.health import training_warnings
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
@@ -24,12 +24,13 @@ def model_and_batches(scenes, tmp_path, settings=None):
     runner.load_or_resume()
     runner.folder.release()
     source = runner.train_loop.stage.source
+    runner.model.begin_stage(runner.data, resumed=False)
     source.prepare(runner.model)
     return runner.model.train(), source
 
 
 def random_view(height=96, width=96):
-    return plain_view(Photo.of(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)), 96)
+    return [plain_view(Photo.of(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)), 96)]
 
 
 def test_the_coco_model_has_the_released_parameter_counts():
@@ -99,15 +100,17 @@ def test_no_boxes_of_either_kind_give_the_same_finite_values(scenes, tmp_path):
 
 def test_a_teacher_that_copies_the_student_predicts_like_it_under_live_batch_norm(detection_run):
     model, view = restore_model(load_checkpoint(detection_run)), random_view()
-    assert not torch.equal(detect(model.teacher, [view])[0].scores, detect(model.student, [view])[0].scores)
+    assert not torch.equal(
+        detect(model.learner.average, [view])[0].scores, detect(model.learner.student, [view])[0].scores
+    )
     update_ema(model.teacher, model.student, 0)
-    assert torch.equal(detect(model.teacher, [view])[0].scores, detect(model.student, [view])[0].scores)
+    assert torch.equal(detect(model.learner.average, [view])[0].scores, detect(model.learner.student, [view])[0].scores)
     assert model.train().student.training
     assert not any(module.training for module in model.teacher.modules())
 
 
 def test_an_images_detections_do_not_depend_on_its_batch(detection_run):
-    teacher, wide = restore_model(load_checkpoint(detection_run)).teacher, random_view(30, 96)
+    teacher, wide = restore_model(load_checkpoint(detection_run)).predictor, random_view(30, 96)
     torch.testing.assert_close(detect(teacher, [random_view(), wide])[1].scores, detect(teacher, [wide])[0].scores)
 
 

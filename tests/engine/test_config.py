@@ -14,7 +14,7 @@ def test_max_iters_scales_the_whole_schedule():
     assert recipe.lr_schedule.warmup_steps == 50
     assert recipe.lr_schedule.milestone_steps == [48_000, 64_000]
     assert recipe.model.unlabeled.start_step == 1000
-    assert recipe.custom_hooks[0].decay == 0.998
+    assert recipe.model.ema_decay == 0.998
     assert recipe.train_cfg == {"max_iters": 72_000, "val_interval": 400, "checkpoint_interval": 400}
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from mmconsistent.data.images import UnreadableImage, read_image
+from mmconsistent.data.images import read_image
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.sets import DetectionData, read_photo
 from mmconsistent.detection.data.views import Photo, ViewRecipe
@@ -13,9 +13,9 @@ from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.engine.units import SettingsOf
+from mmconsistent.engine.unreadable import read_or_replace
 from mmconsistent.errors import UserError
 
-MAX_REPLACEMENTS = 20
 SHAPE_HALVINGS = 2
 
 ViewSettings = Annotated[Mapping[str, Any], SettingsOf(ViewRecipe)]
@@ -92,26 +92,20 @@ class DetectionBatches(BatchSource):
             )
         if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
             for index, rng in self._draw("unlabeled", step, part, parts):
-                photo = self._readable_photo(index, rng, batch["unreadable"])
+                photo = read_or_replace(
+                    self.unlabeled_photo, index, len(self.data.unlabeled.paths), rng, batch["unreadable"]
+                )
                 batch["unsup_teacher"].append(self.weak_view(photo, rng, weak_side))
                 if self.schedule.weight_at(step) > 0:
                     batch["unsup_student"].append(self.strong_view(photo, rng, strong_side))
         return batch
 
     def unlabeled_photo(self, index: int) -> Photo:
-        return Photo.of(read_image(self.data.unlabeled.paths[index], min_long_side=self._long_side))
+        path = self.data.unlabeled.paths[index]
+        return Photo.of(read_image(path, min_long_side=self._long_side), path)
 
     def _draw(self, pool: str, step: int, part: int, parts: int) -> list[tuple[int, np.random.Generator]]:
         """Each slot of the global batch has its image and its generator, whichever rank it goes to."""
         numbers = range(step * self.micro_batches, (step + 1) * self.micro_batches)
         indices = [index for number in numbers for index in self._orders[pool].batch(number)]
         return [(indices[slot], keyed_rng(self.seed, pool, step, slot)) for slot in share_of(len(indices), part, parts)]
-
-    def _readable_photo(self, index: int, rng: np.random.Generator, problems: list[str]) -> Photo:
-        for _ in range(MAX_REPLACEMENTS):
-            try:
-                return self.unlabeled_photo(index)
-            except UnreadableImage as error:
-                problems.append(str(error))
-                index = int(rng.integers(len(self.data.unlabeled.paths)))
-        raise UserError(f"{MAX_REPLACEMENTS} unlabelled images in a row could not be read. The last: {problems[-1]}")

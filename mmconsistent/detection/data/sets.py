@@ -12,6 +12,7 @@ from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_detection
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.splits import draw_fold, hold_out, split_hash
+from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import Photo
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA, call_with_settings
@@ -65,6 +66,7 @@ class DetectionData(TaskData):
         classes: Sequence[str] | None = None,
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
+        self.framing = Framing(image_size, short_side)
         named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
         self.sources = {
             name: call_with_settings(Source, paths, f"data.{name}") for name, paths in named.items() if paths
@@ -195,4 +197,6 @@ def read_photo(images: DetectionSet, index: int, long_side: int) -> Photo:
     objects = ~images.crowd[span]
     width, height = images.sizes[index].tolist()
     pixels = read_image(images.paths[index], min_long_side=long_side)
-    return Photo(pixels, (width, height), images.boxes[span][objects], images.labels[span][objects])
+    return Photo(
+        pixels, (width, height), images.boxes[span][objects], images.labels[span][objects], images.paths[index]
+    )

@@ -1,9 +1,9 @@
 """Augmented views of an image, each with the matrix that maps the original's coordinates into it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches, recolour
+from mmconsistent.detection.data.stock_transforms import StockTransforms
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
 
@@ -27,10 +28,11 @@ class Photo(NamedTuple):
     size: tuple[int, int]  # the width and height that the boxes refer to
     boxes: np.ndarray = np.zeros((0, 4), np.float32)
     labels: np.ndarray = np.zeros(0, np.int64)
+    path: str | None = None  # for a teacher that reads the image in a size of its own
 
     @classmethod
-    def of(cls, pixels: np.ndarray) -> "Photo":
-        return cls(pixels, (pixels.shape[1], pixels.shape[0]))
+    def of(cls, pixels: np.ndarray, path: str | None = None) -> "Photo":
+        return cls(pixels, (pixels.shape[1], pixels.shape[0]), path=path)
 
 
 class View(NamedTuple):
@@ -40,8 +42,9 @@ class View(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     min_visible: float = 0.0
+    path: str | None = None
 
-    def to_sample(self) -> DetDataSample:
+    def to_sample(self, device: torch.device | str = "cpu", **metainfo: Any) -> DetDataSample:
         height, width = self.image.shape[1:]
         sample = DetDataSample(
             metainfo={
@@ -50,20 +53,26 @@ class View(NamedTuple):
                 "scale_factor": (width / self.original_size[0], height / self.original_size[1]),
                 "homography_matrix": self.matrix,
                 "min_visible": self.min_visible,
+                "img_path": self.path,
+                **metainfo,
             }
         )
-        sample.gt_instances = InstanceData(bboxes=torch.tensor(self.boxes), labels=torch.tensor(self.labels))
+        boxes, labels = (torch.tensor(values).to(device, non_blocking=True) for values in (self.boxes, self.labels))
+        sample.gt_instances = InstanceData(bboxes=boxes, labels=labels)
         return sample
 
 
-@dataclass(frozen=True)
+@dataclass
 class ViewRecipe:
     """Resize, flip, one colour operation, one warp and erasing.
 
     Attributes:
         long_side: The most that the long side may measure.
         short_side: The range from which the short side is drawn.
+        flip, vertical_flip: The chances of a mirror image.
+        quarter_turn: The chance of a turn by 90 degrees, either way. With both flips, images have no "up".
         colour: The operations of which one is drawn; True for the paper's nine.
+        transforms: MMDetection's photometric transforms, such as ``dict(type="PhotoMetricDistortion")``. All apply.
         warps: The warps of which one is drawn. The canvas keeps its size.
         zoom: The range of the "zoom" warp, which also shifts.
         min_visible: A box is dropped unless more than this share of it stays on the canvas.
@@ -72,7 +81,10 @@ class ViewRecipe:
     long_side: Pixels
     short_side: Sequence[Pixels]
     flip: float = 0.5
+    vertical_flip: float = 0.0
+    quarter_turn: float = 0.0
     colour: bool | Sequence[str] = False
+    transforms: Sequence[Mapping[str, Any]] = ()
     warps: Sequence[str] = ()
     zoom: Sequence[float] = (0.6, 1.5)
     erase: bool = False
@@ -85,6 +97,7 @@ class ViewRecipe:
             for name in names:
                 if name not in valid:
                     raise UserError(f"A view has no operation '{name}'. {suggest(name, valid)}")
+        self._transforms = StockTransforms(self.transforms)
 
     def draw_short_side(self, rng: np.random.Generator) -> int:
         return int(rng.integers(self.short_side[0], self.short_side[1] + 1))
@@ -92,9 +105,10 @@ class ViewRecipe:
     def __call__(self, photo: Photo, rng: np.random.Generator, short_side: int | None = None) -> View:
         short_side = short_side or self.draw_short_side(rng)
         pixels, matrix = _resized(photo, self.long_side, short_side)
+        pixels, matrix = self._turned(pixels, matrix, rng)
         height, width = pixels.shape[:2]
-        if rng.random() < self.flip:
-            pixels, matrix = cv2.flip(pixels, 1), _affine(-1, 0, width, 0, 1, 0) @ matrix
+        if self.transforms:
+            pixels = self._transforms(pixels, rng)
         colour_first = rng.random() < 0.5
         if self.colour and colour_first:
             pixels = recolour(pixels, self._colour_ops(), rng)
@@ -107,7 +121,23 @@ class ViewRecipe:
             pixels = erase_patches(pixels, rng)
         boxes, kept = transfer_boxes(torch.tensor(photo.boxes), torch.tensor(matrix), (height, width), self.min_visible)
         labels = photo.labels[kept.numpy()]
-        return View(_channels_first(pixels), matrix, photo.size, boxes[kept].numpy(), labels, self.min_visible)
+        return View(
+            _channels_first(pixels), matrix, photo.size, boxes[kept].numpy(), labels, self.min_visible, photo.path
+        )
+
+    def _turned(
+        self, pixels: np.ndarray, matrix: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        height, width = pixels.shape[:2]
+        if rng.random() < self.flip:
+            pixels, matrix = cv2.flip(pixels, 1), _affine(-1, 0, width, 0, 1, 0) @ matrix
+        if self.vertical_flip and rng.random() < self.vertical_flip:
+            pixels, matrix = cv2.flip(pixels, 0), _affine(1, 0, 0, 0, -1, height) @ matrix
+        if self.quarter_turn and rng.random() < self.quarter_turn:
+            if rng.random() < 0.5:
+                return cv2.rotate(pixels, cv2.ROTATE_90_CLOCKWISE), _affine(0, -1, height, 1, 0, 0) @ matrix
+            return cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE), _affine(0, 1, 0, -1, 0, width) @ matrix
+        return pixels, matrix
 
     def _colour_ops(self) -> Sequence[str]:
         return tuple(COLOUR_OPS) if isinstance(self.colour, bool) else self.colour
@@ -132,7 +162,7 @@ class ViewRecipe:
 def plain_view(photo: Photo, long_side: int, short_side: int | None = None) -> View:
     """The view for scoring and predicting: only resized, and without labels."""
     pixels, matrix = _resized(photo, long_side, short_side or long_side)
-    return View(_channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0])
+    return View(_channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0], path=photo.path)
 
 
 def _resized(photo: Photo, long_side: int, short_side: int) -> tuple[np.ndarray, np.ndarray]:

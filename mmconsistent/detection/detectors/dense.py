@@ -1,86 +1,60 @@
-"""A plain MMDetection one-stage detector, with the settings that follow from its backbone and data filled in."""
+"""Our own detectors: MMDetection's one-stage frame around a ``DenseHead``."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from mmdet.models import SingleStageDetector
-from mmdet.structures import DetDataSample
-from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmconsistent.detection.data.views import View
-from mmconsistent.detection.detectors.dense_head import DenseHead
+from mmconsistent.detection.detectors.base import Batch, ClassRows
+from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs
+from mmconsistent.detection.detectors.graph import Candidates
+from mmconsistent.detection.detectors.mmdetection import MMDetectionDetector
+from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
-from mmconsistent.engine.registry import MODELS, build, check_settings, find_registered
+from mmconsistent.engine.registry import MODELS, find_registered, is_registered
 
-SIZE_DIVISOR = 32
-
-Batch = tuple[Tensor, list[DetDataSample]]  # normalised, padded images and their samples
+CANDIDATES_PER_BOX = 3  # of each level, so that NMS has enough to choose from in a crowded image
 
 
-def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict:
-    """Fill in the neck's input widths and the normalisation from a ``TimmBackbone``, and the head's sizes."""
-    config = ConfigDict(copy.deepcopy(dict(detector)))
-    config.bbox_head.num_classes = num_classes
-    config.bbox_head.setdefault("in_channels", config.neck.get("out_channels"))
-    if config.backbone.type == "TimmBackbone":
-        backbone = build(MODELS, config.backbone)
-        config.neck.in_channels = backbone.channels
-        config.data_preprocessor = {
-            "type": "mmdet.DetDataPreprocessor",
-            "mean": [255 * value for value in backbone.mean],
-            "std": [255 * value for value in backbone.std],
-            "pad_size_divisor": SIZE_DIVISOR,
-        }
-    for part in (config.neck, config.bbox_head):
-        check_settings(find_registered(MODELS, part.type), part.keys() - {"type"}, part.type)
-    return config
+class DenseDetector(MMDetectionDetector):
+    heeds_ignored = True
+    syncs_in_loss = False
 
+    @classmethod
+    def builds(cls, settings: Mapping[str, Any]) -> bool:
+        head = settings.get("bbox_head")
+        name = head.get("type") if isinstance(head, Mapping) else None
+        return is_registered(MODELS, name) and issubclass(find_registered(MODELS, name), DenseHead)
 
-def prepare_views(detector: SingleStageDetector, views: Sequence[View]) -> Batch:
-    """Images travel to the device as uint8, and are normalised and padded there."""
-    packed = {"inputs": [view.image for view in views], "data_samples": [view.to_sample() for view in views]}
-    prepared = detector.data_preprocessor(packed, False)
-    images = prepared["inputs"]
-    layout = torch.channels_last if images.is_cpu else torch.contiguous_format  # a GPU follows the weights' layout
-    return images.contiguous(memory_format=layout), prepared["data_samples"]
+    @property
+    def post_processor(self) -> PostProcessor:
+        return self.network.bbox_head.post_processor
 
+    @property
+    def min_box_side(self) -> float:  # type: ignore[override]
+        return self.post_processor.min_bbox_size
 
-def loss_sums(detector: SingleStageDetector, batch: Batch) -> LossSums:
-    images, samples = batch
-    head, features = detector.bbox_head, detector.extract_feat(images)
-    if isinstance(head, DenseHead):
-        return head.loss_sums(head(features), samples)
-    # MMDetection's own heads normalise within the micro-batch, and give a term for each level.
-    losses = {name: terms for name, terms in head.loss(features, samples).items() if "loss" in name}
-    summed = {name: terms if isinstance(terms, Tensor) else torch.stack(terms).sum() for name, terms in losses.items()}
-    return LossSums(summed, images.new_ones(()))
+    def class_tensors(self) -> Mapping[str, ClassRows]:
+        return {"bbox_head.cls_out.weight": ClassRows(), "bbox_head.cls_out.bias": ClassRows()}
 
+    def set_limits(self, min_score: float, max_boxes: int) -> None:
+        limits: dict[str, Any] = {"score_thr": min_score, "max_per_img": max_boxes}
+        if max_boxes > self.post_processor.max_per_img:
+            limits["nms_pre"] = max(self.post_processor.nms_pre, CANDIDATES_PER_BOX * max_boxes)
+        vars(self.post_processor).update(limits)
+        self.config.test_cfg = {**(self.config.get("test_cfg") or {}), **limits}
 
-def find_boxes(detector: SingleStageDetector, batch: Batch) -> list[InstanceData]:
-    """Detections in the views' pixels, best first."""
-    images, samples = batch
-    return detector.bbox_head.predict(detector.extract_feat(images), samples)
+    def loss_sums(self, batch: Batch) -> LossSums:
+        return self.network.bbox_head.loss_sums(self._outputs(batch[0]), batch[1])
 
+    def find_boxes(self, batch: Batch) -> list[InstanceData]:
+        boxes, logits, level_sizes = self.candidates(batch[0])
+        return self.post_processor(logits, boxes, level_sizes)
 
-@torch.no_grad()
-def detect(detector: SingleStageDetector, views: Sequence[View]) -> list[InstanceData]:
-    """Detections in the originals' pixels, on the CPU.
+    def candidates(self, images: Tensor) -> Candidates:
+        outputs = self._outputs(images)
+        return Candidates(outputs.boxes, outputs.logits, outputs.level_sizes)
 
-    Group norm sees the padding, so only views of the same padded size share a pass. An image's result then does not
-    depend on its neighbours.
-    """
-    by_shape = defaultdict(list)
-    for position, view in enumerate(views):
-        by_shape[tuple(-(-side // SIZE_DIVISOR) for side in view.image.shape[1:])].append(position)
-    found = {}
-    for positions in by_shape.values():
-        results = detector.predict(*prepare_views(detector, [views[position] for position in positions]), rescale=True)
-        found.update(
-            {position: result.pred_instances.cpu() for position, result in zip(positions, results, strict=True)}
-        )
-    return [found[position] for position in range(len(views))]
+    def _outputs(self, images: Tensor) -> DenseOutputs:
+        return self.network.bbox_head(self.network.extract_feat(images))

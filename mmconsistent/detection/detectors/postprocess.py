@@ -41,7 +41,11 @@ class PostProcessor:
         self.iou_threshold, self.max_per_img = nms["iou_threshold"], max_per_img
 
     def __call__(
-        self, logits: Tensor, boxes: Tensor, level_sizes: Sequence[int], originals: Sequence[DetDataSample] | None
+        self,
+        logits: Tensor,
+        boxes: Tensor,
+        level_sizes: Sequence[int],
+        originals: Sequence[DetDataSample] | None = None,
     ) -> list[InstanceData]:
         """With ``originals``, boxes are scaled to those images and cut to them; without, they stay as they are."""
         num_classes = logits.shape[2]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmconsistent.detection.data.views import Photo, View, plain_view
-from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE, Framing
+from mmconsistent.detection.data.views import Photo, View
+from mmconsistent.detection.detectors.base import Detector
+from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.scoring.metrics import UNSCORED_THRESHOLD
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
@@ -25,37 +27,43 @@ class Detections(NamedTuple):
 
 
 class DetectorPredictor:
-    """A loaded checkpoint's detector, at the size it was scored at.
+    """A loaded checkpoint's detector.
 
     Args:
         threshold: The lowest score to keep. None gives each class the one with its best F1 in validation.
+        image_size: The long side to look at. None takes the one that it was scored at.
     """
 
-    def __init__(self, checkpoint: Checkpoint, threshold: float | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, threshold: float | None = None, image_size: int | None = None) -> None:
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold is a score from 0 to 1, not {threshold}.")
-        model, meta = restore_model(checkpoint), checkpoint.meta
-        self.classes: tuple[str, ...] = model.classes
-        self.detector, self.config = model.predictor.to(current_device()), model.detector_config
-        self.image_size, self.short_side = (
-            meta.config["data"]["image_size"],
-            meta.config["data"].get("short_side"),
-        )
+        if image_size is not None and image_size < LEAST_IMAGE_SIZE:
+            raise UserError(f"--image-size must be at least {LEAST_IMAGE_SIZE}, not {image_size}.")
+        meta = checkpoint.meta
+        if meta.task != "detection":
+            raise UserError(f"This is a {meta.task} model, not a detector.")
+        self.detector: Detector = restore_model(checkpoint).predictor
+        self.detector.network.to(current_device())
+        self.classes = self.detector.classes
+        trained = Framing.of(meta.config["data"])
+        self.framing = trained.resized(image_size) if image_size else trained
         from_run = meta.details.get("class_thresholds", {})
         self.thresholds = np.array(
             [from_run.get(name, UNSCORED_THRESHOLD) if threshold is None else threshold for name in self.classes]
         )
-        if threshold is not None:  # the head's own cut-off must not hide what the user asks for
-            cut_off = getattr(self.detector.bbox_head, "post_processor", self.detector.test_cfg)
-            cut_off.score_thr = min(cut_off.score_thr, threshold)
+        if threshold is not None:  # the detector's own cut-off must not hide what the user asks for
+            self.detector.widen_limits(min_score=threshold)
 
-    def prepare(self, pixels: np.ndarray, size: tuple[int, int] | None = None) -> View:
-        """``size`` is the width and height that boxes should refer to, if the image was decoded smaller."""
-        return plain_view(Photo(pixels, size) if size else Photo.of(pixels), self.image_size, self.short_side)
+    def prepare(self, pixels: np.ndarray) -> list[View]:
+        return self.framing.views(Photo.of(pixels))
 
-    def detect(self, views: Sequence[View]) -> list[Detections]:
+    def read(self, path: str) -> list[View]:
+        return self.framing.read(path)
+
+    def detect(self, images: Sequence[Sequence[View]]) -> list[Detections]:
+        """Each image comes from ``prepare`` or ``read``."""
         results = []
-        for instances in detect(self.detector, views):
+        for instances in detect(self.detector, images):
             found = instances.numpy()
             limits = self.thresholds[found.labels]
             kept = found.scores >= limits

@@ -5,7 +5,6 @@ from contextlib import closing, nullcontext, suppress
 from functools import cached_property
 
 import numpy as np
-from mmdet.models import SingleStageDetector
 from mmengine.dist import get_dist_info
 from mmengine.structures import InstanceData
 from PIL import Image
@@ -13,9 +12,10 @@ from PIL import Image
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import UnreadableImage
 from mmconsistent.data.samplers import share_of
-from mmconsistent.detection.data.sets import DetectionData, read_photo
-from mmconsistent.detection.data.views import View, plain_view
-from mmconsistent.detection.detectors.dense import detect
+from mmconsistent.detection.data.sets import DetectionData
+from mmconsistent.detection.data.views import View
+from mmconsistent.detection.detectors.base import Detector
+from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.diagnostics import inconsistency, pseudo_box_quality
 from mmconsistent.detection.scoring.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
@@ -50,10 +50,10 @@ class DetectionEvaluator(Evaluator):
         self.detections = self.detect_all(model.predictor)
         scores, per_class, self.thresholds = score_boxes(self.data.val, self.detections)
         if self.score_student:
-            scores["student_mAP"] = score_boxes(self.data.val, self.detect_all(model.student)).scores["mAP"]
+            scores["student_mAP"] = score_boxes(self.data.val, self.detect_all(model.learner.student)).scores["mAP"]
         details = {
             "scored_model": model.predict_with,
-            "score_threshold": model.detector_config.get("test_cfg", {}).get("score_thr", 0.05),
+            "score_threshold": model.predictor.post_processor.score_thr,
             "class_thresholds": dict(zip(model.classes, self.thresholds, strict=True)),
             "per_class": per_class,
         }
@@ -65,15 +65,17 @@ class DetectionEvaluator(Evaluator):
             return {}
         if len(probe := self._probe) == 0:
             return {}
-        rows = self._rows(probe, lambda views: list(map(model.pseudo_boxes_of, views)), skip_unreadable=True)
+        rows = self._rows(
+            probe, lambda images: [model.pseudo_boxes_of(views[0]) for views in images], skip_unreadable=True
+        )
         values = {f"pseudo_box_quality/{name}": value for name, value in pseudo_box_quality(probe, rows).items()}
         if self._earlier_pseudo_boxes is not None:
             values["inconsistency/teacher"] = inconsistency(probe, self._earlier_pseudo_boxes, rows)
         self._earlier_pseudo_boxes = rows
         return values
 
-    def detect_all(self, detector: SingleStageDetector) -> np.ndarray:
-        return self._rows(self.data.val, lambda views: detect(detector, views))
+    def detect_all(self, detector: Detector) -> np.ndarray:
+        return self._rows(self.data.val, lambda images: detect(detector, images))
 
     def figures(self, model: ConsistentTeacher) -> dict[str, Image.Image]:
         figures = prediction_sheets(self.data.val, self.detections, self.thresholds)
@@ -88,17 +90,19 @@ class DetectionEvaluator(Evaluator):
         return self.data.probe(self.probe_images)
 
     def _rows(
-        self, images: DetectionSet, find: Callable[[list[View]], list[InstanceData]], skip_unreadable: bool = False
+        self,
+        images: DetectionSet,
+        find: Callable[[list[list[View]]], list[InstanceData]],
+        skip_unreadable: bool = False,
     ) -> np.ndarray:
         """Each image is seen by exactly one rank."""
         own = share_of(len(images), *get_dist_info())
 
-        def load(start: int) -> dict[int, View]:
+        def load(start: int) -> dict[int, list[View]]:
             views = {}
             for index in range(start, min(start + self.batch_size, own.stop)):
                 with suppress(UnreadableImage) if skip_unreadable else nullcontext():
-                    photo = read_photo(images, index, self.data.image_size)
-                    views[index] = plain_view(photo, self.data.image_size, self.data.short_side)
+                    views[index] = self.data.framing.read(images.paths[index])
             return views
 
         rows = [np.zeros((0, 7))]

@@ -1,14 +1,14 @@
 """A second, closer look by the teacher, for small objects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmdet.models import SingleStageDetector
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from mmconsistent.detection.detectors.dense import SIZE_DIVISOR, Batch, find_boxes
+from mmconsistent.detection.detectors.base import Batch, Detector
 from mmconsistent.detection.detectors.postprocess import nms_by_class
 from mmconsistent.errors import UserError
 
@@ -35,15 +35,17 @@ class CloseUp:
         if not 1 < self.zoom <= 4:
             raise UserError(f"model.close_up.zoom must be above 1 and at most 4, not {self.zoom}.")
 
-    def __call__(self, detector: SingleStageDetector, batch: Batch) -> list[InstanceData]:
+    def __call__(self, detector: Detector, batch: Batch) -> list[InstanceData]:
         """Each image's detections, best first."""
-        images, _ = batch
-        height, width = (SIZE_DIVISOR * round(self.zoom * side / SIZE_DIVISOR) for side in images.shape[2:])
-        enlarged = interpolate(images, (height, width), mode="bilinear")
-        samples = [DetDataSample(metainfo={"img_shape": (height, width)})] * len(images)
-        shrink = images.new_tensor([images.shape[3] / width, images.shape[2] / height] * 2)
+        images, samples = batch
+        height, width = images.shape[2:]
+        divisor = detector.input_format.size_divisor
+        size = tuple(divisor * round(self.zoom * side / divisor) for side in (height, width))
+        growth = size[0] / height, size[1] / width
+        enlarged = interpolate(images, size, mode="bilinear"), [_enlarged(sample, growth, size) for sample in samples]
+        shrink = images.new_tensor([width / size[1], height / size[0]] * 2)
         merged = []
-        for usual, close in zip(find_boxes(detector, batch), find_boxes(detector, (enlarged, samples)), strict=True):
+        for usual, close in zip(detector.find_boxes(batch), detector.find_boxes(enlarged), strict=True):
             close.bboxes = close.bboxes * shrink
             both = InstanceData.cat(
                 [
@@ -53,6 +55,11 @@ class CloseUp:
             )
             merged.append(both[nms_by_class(both.bboxes, both.scores, both.labels, SAME_OBJECT_IOU)])
         return merged
+
+
+def _enlarged(sample: DetDataSample, growth: Sequence[float], size: Sequence[int]) -> DetDataSample:
+    shape = tuple(round(side * factor) for side, factor in zip(sample.img_shape, growth, strict=False))
+    return sample.new(metainfo={"img_shape": shape, "pad_shape": size, "batch_input_shape": size})
 
 
 def _sides(boxes: Tensor) -> Tensor:

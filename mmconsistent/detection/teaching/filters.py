@@ -34,14 +34,19 @@ def push_scores(queues: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return torch.where(slots < counts, new, queues.gather(1, (slots - counts).clamp(min=0)))
 
 
-@MODELS.register_module()
-class FixedThreshold(nn.Module):
-    """Mean Teacher's filter: one score threshold for all classes.
-
-    A filter is called with the detections of each image, best first, and returns those that pass.
-    """
+class PseudoFilter(nn.Module):
+    """It is called with the detections of each image, best first, and returns those that pass."""
 
     thresholds: Tensor  # (C,)
+
+    def begin_stage(self, labeled: DetectionSet, resumed: bool) -> None:
+        """A new stage has another teacher, so unless it is ``resumed``, the scores so far are forgotten."""
+
+
+@MODELS.register_module()
+class FixedThreshold(PseudoFilter):
+    """Mean Teacher's filter: one score threshold for all classes."""
+
     has_thresholds = True
 
     def __init__(self, num_classes: int, threshold: float = 0.5) -> None:
@@ -53,7 +58,7 @@ class FixedThreshold(nn.Module):
 
 
 @MODELS.register_module()
-class GMMThreshold(nn.Module):
+class GMMThreshold(PseudoFilter):
     """A threshold for each class, from a Gaussian mixture over the teacher's latest scores.
 
     There is one queue per class for the whole job. In training mode every rank must call this once a step, with all
@@ -61,7 +66,6 @@ class GMMThreshold(nn.Module):
     """
 
     queues: Tensor  # (C, Q), newest first; 0 for an empty slot
-    thresholds: Tensor  # (C,)
 
     def __init__(self, num_classes: int, queue_size: int = 100, policy: str = "high", shortlist_ratio: float = 1.0):
         super().__init__()
@@ -72,6 +76,10 @@ class GMMThreshold(nn.Module):
     @property
     def has_thresholds(self) -> bool:
         return bool(self.queues.any())
+
+    def begin_stage(self, labeled: DetectionSet, resumed: bool) -> None:
+        if not resumed:
+            self.thresholds.copy_(gmm_thresholds(self.queues.zero_(), policy=self.policy))
 
     @torch.no_grad()
     def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
@@ -85,7 +93,7 @@ class GMMThreshold(nn.Module):
 
 
 @MODELS.register_module()
-class CountThreshold(nn.Module):
+class CountThreshold(PseudoFilter):
     """A threshold for each class at which the teacher keeps as many boxes an image as the labelled images have.
 
     It is called like ``GMMThreshold``.
@@ -99,7 +107,6 @@ class CountThreshold(nn.Module):
     BINS = 200
     histograms: Tensor  # (C, BINS) faded counts of scores
     images: Tensor  # faded alike
-    thresholds: Tensor  # (C,)
 
     def __init__(self, num_classes: int, ratio: float = 1.0, min_score: float = 0.2, memory_steps: Steps = 50) -> None:
         super().__init__()
@@ -112,6 +119,13 @@ class CountThreshold(nn.Module):
     @property
     def has_thresholds(self) -> bool:
         return bool(self.images > 0)
+
+    def begin_stage(self, labeled: DetectionSet, resumed: bool) -> None:
+        self.match(labeled)
+        if not resumed:
+            self.histograms.zero_()
+            self.images.zero_()
+            self.thresholds.fill_(1)
 
     def match(self, labeled: DetectionSet) -> None:
         counts = np.bincount(labeled.labels[~labeled.crowd], minlength=len(self.thresholds))

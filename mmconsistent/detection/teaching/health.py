@@ -1,11 +1,27 @@
-"""Signs, in the logged values, that a detection run is going wrong."""
+"""What is logged about the pseudo boxes, and the signs in the log that a run is going wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import torch
+from mmengine.structures import InstanceData
+from torch import Tensor
 
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
-from mmconsistent.engine.interfaces import Step
+from mmconsistent.engine.interfaces import LogValues, Step
 
 SETTLING_STEPS = 20  # before this, a mean is over too few images
+
+
+def pseudo_box_statistics(accepted: Sequence[InstanceData], thresholds: Tensor, classes: Sequence[str]) -> LogValues:
+    if not accepted:
+        return {}
+    per_image = torch.bincount(torch.cat([found.labels for found in accepted]), minlength=len(classes)) / len(accepted)
+    return {
+        "pseudo_boxes_per_image": per_image.sum(),
+        "threshold": thresholds.sum() / (thresholds > 0).sum().clamp(min=1),
+        **{f"thresholds/{name}": value for name, value in zip(classes, thresholds, strict=True)},
+        **{f"pseudo_boxes/{name}": value for name, value in zip(classes, per_image, strict=True)},
+    }
 
 
 def training_warnings(recent: Mapping[str, float], step: Step, schedule: UnlabeledSchedule) -> list[str]:

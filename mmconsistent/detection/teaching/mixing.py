@@ -11,7 +11,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from mmconsistent.detection.detectors.dense import Batch
+from mmconsistent.detection.detectors.base import Batch
 
 # x' = a·x + b and y' = c·y + d, as (a, b, c, d)
 Placement = tuple[float, float, float, float]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from mmconsistent.detection.boxes import transfer_boxes
+from mmconsistent.detection.detectors.base import Batch
 
 SPARSE_BATCH_FACTOR = 0.01
 SAME_OBJECT_IOU = 0.3
@@ -35,6 +36,15 @@ def transfer_pseudo_boxes(found: InstanceData, weak: DetDataSample, strong: DetD
     matrix = torch.tensor(strong.homography_matrix @ np.linalg.inv(weak.homography_matrix.astype(np.float64)))
     boxes, kept = transfer_boxes(found.bboxes, matrix, strong.img_shape, strong.get("min_visible", 0.0))
     return InstanceData(bboxes=boxes[kept], labels=found.labels[kept])
+
+
+def set_targets(labels: Sequence[PseudoLabels], weak: Sequence[Batch], strong: Sequence[Batch]) -> None:
+    """Give the strong views, if those are loaded, the pseudo boxes of their weak views."""
+    weak_samples, strong_samples = ([sample for _, samples in views for sample in samples] for views in (weak, strong))
+    for (boxes, doubtful), source, target in zip(labels, weak_samples, strong_samples, strict=False):
+        target.gt_instances = transfer_pseudo_boxes(boxes, source, target)
+        if doubtful is not None:
+            target.ignored_instances = transfer_pseudo_boxes(doubtful, source, target)
 
 
 def sparse_batch_factor(samples: Sequence[DetDataSample]) -> float:

@@ -1,19 +1,26 @@
 """The detector from pixels to final boxes, in operations that ONNX has."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from mmdet.models import SingleStageDetector
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchvision.ops import nms
 
 from mmconsistent.detection.boxes import clip_boxes
-from mmconsistent.detection.detectors.dense import SIZE_DIVISOR
-from mmconsistent.detection.detectors.dense_head import DenseHead
-from mmconsistent.errors import UserError
+
+if TYPE_CHECKING:
+    from mmconsistent.detection.detectors.base import Detector
+
+
+class Candidates(NamedTuple):
+    """A detector's N anchors, proposals or queries, before NMS."""
+
+    boxes: Tensor  # (B, N, 4) in pixels
+    logits: Tensor  # (B, N, C), whose sigmoids are the scores
+    level_sizes: list[int]  # they sum to N; ``nms_pre`` applies to each level
 
 
 class DetectorGraph(nn.Module):
@@ -27,16 +34,12 @@ class DetectorGraph(nn.Module):
         "anchor_logits": {0: "batch", 1: "anchors"},
     }
 
-    def __init__(self, detector: SingleStageDetector) -> None:
+    def __init__(self, detector: "Detector") -> None:
         super().__init__()
-        if not isinstance(detector.bbox_head, DenseHead):
-            raise UserError(
-                "ONNX export covers mmconsistent's own heads. For others, use --format detector and MMDeploy."
-            )
-        self.detector, self.settings = detector, detector.bbox_head.post_processor
+        self.detector, self.network, self.settings = detector, detector.network, detector.post_processor
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs, settings = self._dense_outputs(images), self.settings
+        outputs, settings = self._candidates(images), self.settings
         per_level = outputs.logits.split(outputs.level_sizes, 1)
         scores = torch.cat([self._only_best(logits) for logits in per_level], 1).transpose(1, 2)  # (B, C, N)
         chosen = _NMS.apply(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold, settings.score_thr)
@@ -59,9 +62,9 @@ class DetectorGraph(nn.Module):
         """
         boxes, scores, labels, anchor_boxes, anchor_logits = actual
         pairs = [(anchor_boxes, expected[3].numpy()), (anchor_logits, expected[4].numpy())]
-        level_sizes = self._dense_outputs(images[:1]).level_sizes
+        level_sizes = self._candidates(images[:1]).level_sizes
         for image, found in enumerate(
-            self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes, None)
+            self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes)
         ):
             used = scores[image] > 0
             wanted_boxes = clip_boxes(found.bboxes, (images.shape[2], images.shape[3])).numpy()
@@ -69,10 +72,9 @@ class DetectorGraph(nn.Module):
                 pairs.append((np.sort(own[image][used], 0), np.sort(wanted, 0)))  # near-ties may swap places
         return pairs
 
-    def _dense_outputs(self, images: Tensor) -> Any:
-        normalised = (images - self.detector.data_preprocessor.mean) / self.detector.data_preprocessor.std
-        bottom, right = ((SIZE_DIVISOR - side % SIZE_DIVISOR) % SIZE_DIVISOR for side in images.shape[2:])
-        return self.detector.bbox_head(self.detector.extract_feat(pad(normalised, (0, right, 0, bottom))))
+    def _candidates(self, images: Tensor) -> Candidates:
+        form = self.detector.input_format
+        return self.detector.candidates(form.pad(form.normalise(images), form.padded_size(*images.shape[2:])))
 
     def _only_best(self, logits: Tensor) -> Tensor:
         """One level's (B, n, C) scores, with 0 for all but the ``nms_pre`` best."""

@@ -1,0 +1,32 @@
+"""A trained detector as ONNX, or in its own library's format."""
+
+from pathlib import Path
+
+from mmconsistent.detection.inference.predictor import DetectorPredictor
+from mmconsistent.engine.checkpoint import Checkpoint
+from mmconsistent.errors import UserError
+
+
+def export_native(checkpoint: Checkpoint, out: Path) -> str:
+    predictor = DetectorPredictor(checkpoint)
+    if out.suffix != (suffix := predictor.detector.export_suffix):
+        raise UserError(
+            f"This detector is written to a {f'{suffix} file' if suffix else 'folder'}, not to '{out.name}'."
+        )
+    predictor.detector.network.cpu()
+    return f"Wrote {' and '.join(map(str, predictor.detector.export(out, predictor.framing)))}."
+
+
+def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
+    from mmconsistent.engine.onnx_file import write_onnx  # only this needs ONNX Runtime
+
+    predictor = DetectorPredictor(checkpoint)
+    framing, graph = predictor.framing, predictor.detector.graph().cpu()
+    facts = {
+        "task": "detection",
+        "classes": predictor.classes,
+        "thresholds": predictor.thresholds.tolist(),
+        "long_side": framing.image_size,
+        "short_side": framing.short_side or framing.image_size,
+    }
+    return write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)

@@ -1,0 +1,50 @@
+"""``--detector`` and ``--backbone`` in a detection recipe. Both change the main detector, and how it is optimised."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from mmconsistent.backbones.creation import is_plain_vit
+from mmconsistent.detection.detectors.kinds import choose_detector, kind_of
+from mmconsistent.detection.teaching.learner import MAIN
+from mmconsistent.engine.stages import merged_settings
+from mmconsistent.engine.updater import Updater
+
+_PRECISION = ("type", "dtype", "loss_scale")
+# ViTDet's optimiser. The layer decay is the one that ViT-Adapter and RF-DETR take for a small ViT.
+VIT_OPTIMISER = {
+    "optimizer": {"type": "AdamW", "lr": 1e-4, "weight_decay": 0.05},
+    "decay_norms_and_biases": False,
+    "max_grad_norm": 10,
+}
+VIT_LAYER_DECAY = 0.8
+
+
+def set_detector(recipe: Config, name: str) -> None:
+    settings, optim_wrapper = choose_detector(name, recipe.batches.labeled + recipe.batches.unlabeled)
+    recipe.model.detector = settings
+    _set_optimiser(recipe, optim_wrapper)
+
+
+def set_backbone(recipe: Config, backbone: Mapping[str, Any]) -> None:
+    kind_of(recipe.model.detector).set_backbone(recipe.model.detector, backbone)
+    if "name" in backbone and is_plain_vit(backbone["name"]):
+        takes_sgd = recipe.optim_wrapper.optimizer.type == "SGD"  # whose rates wreck a pretrained transformer
+        _set_optimiser(
+            recipe, {"layer_decay": VIT_LAYER_DECAY} | (VIT_OPTIMISER if takes_sgd else recipe.optim_wrapper)
+        )
+
+
+def _set_optimiser(recipe: Config, optim_wrapper: Mapping[str, Any]) -> None:
+    """For the stages that train the main detector. The others keep the recipe's, and all keep its precision."""
+    usual = recipe.optim_wrapper
+    recipe.optim_wrapper = {key: usual[key] for key in _PRECISION if key in usual} | dict(optim_wrapper)
+    for stage in (recipe.get("stages") or {}).values():
+        if stage.get("model", {}).get("student", MAIN) == MAIN:
+            stage.pop("optim_wrapper", None)
+        else:
+            defaults = inspect.signature(Updater).parameters
+            unset = {key: defaults[key].default for key in optim_wrapper if key not in usual}
+            stage.optim_wrapper = merged_settings(unset | usual, stage.get("optim_wrapper", {}))
