@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from mmconsistent.data.lettering import legible
 from mmconsistent.reports.pictures import as_picture, new_figure
 
 MAX_NAMED_CLASSES = 30
@@ -70,4 +71,4 @@ def confusion_figure(confusion: np.ndarray, classes: Sequence[str]) -> Image.Ima
 
 def _label(name: str) -> str:
     """A class name as plain text: matplotlib reads $...$ as a formula."""
-    return "\n".join(textwrap.wrap(name, 24, max_lines=2, placeholder="…")).replace("$", r"\$")
+    return "\n".join(textwrap.wrap(legible(name), 24, max_lines=2, placeholder="…")).replace("$", r"\$")

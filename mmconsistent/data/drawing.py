@@ -2,14 +2,14 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
 from math import ceil, sqrt
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+
+from mmconsistent.data.images import readable_name
+from mmconsistent.data.lettering import legible, lettering
 
 MIN_LONG_SIDE = 384  # captions would hide a smaller picture
 
@@ -31,7 +31,7 @@ def draw_boxes(
     scale = max(MIN_LONG_SIDE / max(picture.size), 1)
     picture = picture.resize((round(picture.width * scale), round(picture.height * scale)))
     line = max(2, round(max(picture.size) / 400))
-    font = _font(max(11, round(max(picture.size) / 55)))
+    font_size = max(12, round(max(picture.size) / 55))
     points = (np.asarray(boxes, float).reshape(-1, 2, 2) * scale).clip(0, np.subtract(picture.size, 1))
     corners = np.sort(points, axis=1).reshape(-1, 4).tolist()
     colours = [label_colour(int(label)) for label in np.asarray(labels)]
@@ -40,10 +40,11 @@ def draw_boxes(
         draw.rectangle((x1, y1, max(x2, x1 + 2 * line), max(y2, y1 + 2 * line)), outline=colour, width=line)
     for (x1, y1, _, _), colour, caption in zip(corners, colours, captions, strict=True):  # above all outlines
         if caption := _printable(caption):
-            width, height = font.getlength(caption) + 2 * line, 1.25 * font.size
+            letters = lettering(caption, font_size)
+            width, height = letters.width + 2 * line, letters.height
             left, top = max(min(x1, picture.width - width), 0), y1 - height if y1 >= height else y1
             draw.rectangle((left, top, left + width, top + height), fill=colour)
-            draw.text((left + line, top + height / 2), caption, fill="black", font=font, anchor="lm")
+            picture.paste("black", (round(left) + line, round(top)), letters)
     return picture
 
 
@@ -55,20 +56,20 @@ def contact_sheet(
     columns: int | None = None,
 ) -> Image.Image:
     """A grid of pictures, each fitted into ``cell`` pixels above its caption. A caption may have several lines."""
-    gap, line_height, font = 8, 17, _font(13)
+    gap, line_height, font_size = 8, 17, 13
     lines_per_image = [caption.splitlines() for caption in captions]
     tiles = [ImageOps.pad(_as_picture(image), _tile_size(images, cell), color="#eeeeee") for image in images]
     tile_height = tiles[0].height if tiles else cell
     columns = columns or max(min(ceil(sqrt(len(tiles))), 6), 1)
     step_x, step_y = cell + gap, tile_height + line_height * max(map(len, lines_per_image), default=0) + 2 * gap
     sheet = Image.new("RGB", (gap + columns * step_x, gap + ceil(len(tiles) / columns) * step_y), "white")
-    draw = ImageDraw.Draw(sheet)
     for index, (tile, lines) in enumerate(zip(tiles, lines_per_image, strict=True)):
         left, top = gap + index % columns * step_x, gap + index // columns * step_y
         sheet.paste(tile, (left, top))
         for row, text in enumerate(lines):
             position = (left, top + tile_height + 3 + row * line_height)
-            draw.text(position, _shortened(_printable(text), font, cell), fill="black", font=font)
+            if text := _printable(text):
+                sheet.paste("black", position, _shortened(text, font_size, cell))
     return sheet
 
 
@@ -83,19 +84,10 @@ def _as_picture(image: np.ndarray | Image.Image) -> Image.Image:
 
 
 def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text[:200]).strip()
+    return legible(readable_name(text[:200]))
 
 
-def _shortened(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    while font.getlength(text) > width:
-        text = text[:-2] + "…"
-    return text
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's DejaVu Sans: unlike Pillow's own font, it has accents, Greek and Cyrillic."""
-    matplotlib = find_spec("matplotlib")  # importing it would take half a second
-    if matplotlib is None or matplotlib.origin is None:
-        raise ModuleNotFoundError("No module named 'matplotlib'")
-    return ImageFont.truetype(Path(matplotlib.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+def _shortened(text: str, font_size: int, width: int) -> Image.Image:
+    while (letters := lettering(text, font_size)).width > width and len(text) > 1:
+        text = text[: min(len(text) * width // letters.width, len(text) - 2)] + "…"
+    return letters

@@ -5,12 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean, stdev
 
+from mmconsistent.data.outputs import write_text
 from mmconsistent.data.writers import write_csv
 
 Folds = Mapping[int, float | None]  # a score as a fraction; None where the run has not finished
 Table = Mapping[str, Mapping[float, Folds]]  # by row name, then percentage
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\textasciigrave{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}  # the \\ before a row would take these as its own
+    | {"±": r"$\pm$", "–": "--", "\n": " ", "\r": " "}
+)
 
 
 def write_tables(table: Table, folder: Path) -> str:
@@ -32,8 +39,8 @@ def write_tables(table: Table, folder: Path) -> str:
         r"\end{tabular}",
     ]
 
-    (folder / "table.md").write_text(markdown, encoding="utf-8")
-    (folder / "table.tex").write_text("\n".join(latex) + "\n", encoding="utf-8")
+    write_text(folder / "table.md", markdown)
+    write_text(folder / "table.tex", "\n".join(latex) + "\n")
     (folder / "table.csv").unlink(missing_ok=True)
     records = [(name, percent, *_summary(folds)) for name, cells in table.items() for percent, folds in cells.items()]
     write_csv(folder / "table.csv", ("method", "percent", "mean", "deviation", "missing_folds"), records)
@@ -53,6 +60,4 @@ def _cell(folds: Folds) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join(
-        _LATEX.get(character, f"\\{character}" if character in "&%$#_{}" else character) for character in text
-    )
+    return "-{}".join(part.translate(_LATEX) for part in re.split("-(?=-)", text))  # two hyphens would be a dash
