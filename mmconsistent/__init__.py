@@ -12,12 +12,13 @@ from mmconsistent.errors import UserError
 if TYPE_CHECKING:
     from mmconsistent.workflows.exporting import export
     from mmconsistent.workflows.fitting import fit
-    from mmconsistent.workflows.predicting import load, predict
+    from mmconsistent.workflows.opening import load
+    from mmconsistent.workflows.predicting import predict
 
 __all__ = ["UserError", "export", "fit", "load", "predict"]
 __version__ = "0.3.0"
 
-_WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "predicting", "predict": "predicting"}
+_WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "opening", "predict": "predicting"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from mmconsistent.backbones.creation import create_timm_model, is_timm_name
 from mmconsistent.backbones.layouts import FORMAT, FORMAT_VERSION, read_backbone_file
 from mmconsistent.backbones.positions import resize_position_table
 from mmconsistent.backbones.timm_backbone import TimmBackbone
-from mmconsistent.engine.checkpoint import written_atomically
+from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")

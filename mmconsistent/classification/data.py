@@ -14,6 +14,7 @@ from mmconsistent.classification.submission import read_label_numbers
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_classification
+from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import hold_out, split_hash, stratified_fold
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
@@ -38,6 +39,7 @@ class ClassificationData(TaskData):
         hard_images: This many of the most blurred or overexposed training images, at most 5%, become the hard set.
         hard_list: A text file that names further training images for it, such as occluded ones, one a line.
         drop_val_copies: Whether to search the training images for copies of validation images and leave those out.
+        pixel_range: The values that are black and white in deep images. None finds them in the training images.
         imbalance, wrong_labels: For experiments: thin the training classes down to this ratio of the largest to the
             smallest, and give this share of the training images another class.
     """
@@ -59,6 +61,7 @@ class ClassificationData(TaskData):
         imbalance: float | None = None,
         wrong_labels: float = 0.0,
         classes: Sequence[str] | None = None,
+        pixel_range: Sequence[float] | None = None,
     ) -> None:
         check_count("data.image_size", image_size, 16)
         check_count("data.hard_images", hard_images, 0)
@@ -70,15 +73,20 @@ class ClassificationData(TaskData):
         self.hard_images, self.hard_list, self.drop_val_copies = hard_images, hard_list, drop_val_copies
         self.imbalance, self.wrong_labels = imbalance, wrong_labels
         self._classes = classes
+        if pixel_range is not None:
+            self.pixel_range = checked_range(pixel_range)
         self._copies_left_out = 0
 
     @property
     def classes(self) -> tuple[str, ...]:
         return tuple(self._classes) if self._classes else self._pool_and_held_out[0].classes
 
+    def training_images(self) -> Sequence[str]:
+        return self._pool_and_held_out[0].paths
+
     @cached_property
     def train_set(self) -> ClassificationSet:
-        pool = self._pool_and_held_out[0].with_classes(self.classes)
+        pool = self._as_model_sees(self._pool_and_held_out[0])
         train = pool.subset(np.setdiff1d(np.arange(len(pool)), self._hard_positions))
         scored = {*self.val_set.paths, *(() if self.hard_set is None else self.hard_set.paths)}
         photos = sorted(set(train.paths) - scored)
@@ -106,13 +114,13 @@ class ClassificationData(TaskData):
             val = self._pool_and_held_out[1]
         if not len(val):
             raise UserError("The validation set is empty.")
-        return val.with_classes(self.classes)
+        return self._as_model_sees(val)
 
     @cached_property
     def hard_set(self) -> ClassificationSet | None:
         if not len(self._hard_positions):
             return None
-        return self._pool_and_held_out[0].subset(self._hard_positions).with_classes(self.classes)
+        return self._as_model_sees(self._pool_and_held_out[0].subset(self._hard_positions))
 
     @cached_property
     def class_counts(self) -> np.ndarray:
@@ -156,6 +164,9 @@ class ClassificationData(TaskData):
             pool = self._pool_and_held_out[0]
             positions = poorest_photos(pool, min(self.hard_images, int(MAX_HARD_SHARE * len(pool))))
         return positions if self.hard_list is None else np.union1d(positions, self._listed(self.hard_list))
+
+    def _as_model_sees(self, samples: ClassificationSet) -> ClassificationSet:
+        return replace(samples.with_classes(self.classes), pixel_range=self.pixel_range)
 
     def _listed(self, list_file: str) -> np.ndarray:
         """Positions in the pool. A listed image that this fold validates on stays where it is."""

@@ -1,7 +1,7 @@
 """A classifier as an ONNX file."""
 
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -25,6 +25,7 @@ class ClassifierGraph(nn.Module):
 
 def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
     predictor = ClassifierPredictor([checkpoint])
-    facts = {"task": "classification", "classes": predictor.classes, "image_size": predictor.image_size}
+    facts: dict[str, Any] = {"task": "classification", "classes": predictor.classes, "image_size": predictor.image_size}
+    facts["pixel_range"] = checkpoint.meta.pixel_range
     graph = ClassifierGraph(predictor.models[0].cpu())
     return write_onnx(graph, graph.OUTPUT_AXES, predictor.image_size, facts, out)

@@ -21,6 +21,7 @@ class ClassifierPredictor:
     Attributes:
         classes, image_size: The first checkpoint's.
         label_numbers: The number of each class in the label map that it was trained with.
+        pixel_ranges: The distinct ones among the checkpoints'.
         models: In eval mode, on the GPU if there is one.
     """
 
@@ -36,6 +37,9 @@ class ClassifierPredictor:
                 raise UserError(f"Only models of the same classes average; got {self.classes} and {model.classes}.")
         self._sizes: list[int] = [checkpoint.meta.config["data"]["image_size"] for checkpoint in checkpoints]
         self.image_size = self._sizes[0]
+        ranges = [checkpoint.meta.pixel_range for checkpoint in checkpoints]
+        self.pixel_ranges = [values for number, values in enumerate(ranges) if values not in ranges[:number]]
+        self._range_numbers = [self.pixel_ranges.index(values) for values in ranges]
         self.label_numbers: list[int] = checkpoints[0].meta.details.get("label_numbers", list(range(len(self.classes))))
 
     def prepare(self, image: np.ndarray) -> Tensor:
@@ -43,14 +47,22 @@ class ClassifierPredictor:
         return prepare_image(image, self.image_size)
 
     @torch.no_grad()
-    def probabilities(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """(N, C) for uint8 RGB images of any sizes, which go through each model as one batch."""
+    def probabilities(self, images: Sequence[np.ndarray], *under_other_ranges: Sequence[np.ndarray]) -> np.ndarray:
+        """(N, C) for uint8 RGB images of any sizes, which go through each model as one batch.
+
+        Deep images come as read under each of the ``pixel_ranges``.
+        """
         total = np.zeros((len(images), len(self.classes)), np.float32)
         if not len(images):
             return total
-        batches = {size: torch.stack([prepare_image(image, size) for image in images]) for size in set(self._sizes)}
-        for model, size in zip(self.models, self._sizes, strict=True):
-            own, _ = probabilities_and_features(model, batches[size].to(model.logit_shift.device), self.flips)
+        versions = (images, *under_other_ranges) if under_other_ranges else (images,) * len(self.pixel_ranges)
+        kinds = list(zip(self._range_numbers, self._sizes, strict=True))
+        batches = {
+            (number, size): torch.stack([prepare_image(image, size) for image in versions[number]])
+            for number, size in set(kinds)
+        }
+        for model, kind in zip(self.models, kinds, strict=True):
+            own, _ = probabilities_and_features(model, batches[kind].to(model.logit_shift.device), self.flips)
             total += own.cpu().numpy()[:, [model.classes.index(name) for name in self.classes]]
         return total / len(self.models)
 

@@ -12,8 +12,8 @@ from mmconsistent.data.formats import choose_source
 from mmconsistent.data.formats.coco import as_id
 from mmconsistent.data.formats.label_csv import label_column, name_classes
 from mmconsistent.data.formats.table import read_table
-from mmconsistent.data.images import StrPath
-from mmconsistent.engine.checkpoint import written_atomically
+from mmconsistent.data.images import StrPath, readable_name
+from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError
 
 
@@ -27,6 +27,13 @@ def read_label_numbers(labels: Path, classes: Sequence[str]) -> list[int]:
     return [numbers.get(name, position) for position, name in enumerate(classes)]
 
 
+def submission_names(paths: Sequence[StrPath]) -> list[str]:
+    names = [readable_name(Path(path).name) for path in paths]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"A submission knows images by file name alone, but several are named {repeated[0]}.")
+    return names
+
+
 def write_submission(
     out: Path, paths: Sequence[StrPath], probabilities: np.ndarray, label_numbers: Sequence[int]
 ) -> None:
@@ -36,12 +43,10 @@ def write_submission(
         probabilities: (N, C), a row for each path.
         label_numbers: (C,), from ``ClassifierPredictor``.
     """
-    names = [Path(path).name for path in paths]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"A submission knows images by file name alone, but several are named {repeated[0]}.")
+    names = submission_names(paths)
     text = io.StringIO()
     rows = zip(names, np.asarray(label_numbers)[probabilities.argmax(axis=1)].tolist(), strict=True)
     csv.writer(text, lineterminator="\n").writerows([("image_id", "label"), *rows])
     out.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(out) as file:
-        file.write(text.getvalue().encode(errors="surrogateescape"))
+        file.write(text.getvalue().encode())

@@ -13,9 +13,15 @@ class ClassificationTask(Task):
     starts_from = ("classification", "contrastive", "openworld")  # they all have an ``Encoder``
     headline_scores: tuple[str, ...] = ("accuracy", "macro_f1", "silhouette")
 
-    def predictor(self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool) -> ClassifierPredictor:
+    def predictor(
+        self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool, image_size: int | None
+    ) -> ClassifierPredictor:
         if threshold is not None:
             raise UserError("A threshold applies to detectors only.")
+        if image_size is not None:
+            raise UserError(
+                "--image-size applies to detectors only: a classifier sees the size that it was trained at."
+            )
         return ClassifierPredictor(checkpoints, flips)
 
     def exports(self) -> dict[str, Export]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, or another library's detector")
     parser.add_argument("input", metavar="INPUT", help="an image, a folder of images, or a video")
     parser.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new file or folder")
     parser.add_argument(
@@ -13,7 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--draw", action="store_true", help="also write pictures with the predictions drawn in")
     parser.add_argument("--threshold", type=float, help="detectors: one score threshold, not the run's per-class ones")
-    parser.add_argument("--ensemble", nargs="+", default=[], metavar="MODEL", help="classifiers: average these in")
+    parser.add_argument("--image-size", type=int, metavar="PX", help="detectors: the long side, not the run's own")
+    parser.add_argument(
+        "--ensemble", nargs="+", action="extend", default=[], metavar="MODEL", help="classifiers: average these in"
+    )
     parser.add_argument("--flips", action="store_true", help="classifiers: also average over the mirrored image")
     parser.add_argument(
         "--examples", metavar="DIR", help="classify by a few images of each class; MODEL may be a backbone"
@@ -23,15 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mmconsistent.workflows.predicting import OutputPaths, load, predict
+    from mmconsistent.workflows.opening import load
+    from mmconsistent.workflows.predicting import predict_to_files
+    from mmconsistent.workflows.prediction_files import OutputPaths
 
-    model = load(args.model, *args.ensemble, threshold=args.threshold, flips=args.flips, examples=args.examples)
-    options = {name: getattr(args, name) for name in ("format", "draw", "every", "batch_size")}
-    predictions = predict(model, args.input, args.out, **options)
-    boxes = [len(prediction.boxes) for prediction in predictions if prediction.boxes is not None]
+    options = {name: getattr(args, name) for name in ("threshold", "flips", "image_size", "examples")}
+    model = load(args.model, *args.ensemble, **options)
+    totals = predict_to_files(model, args.input, args.out, args.format, args.draw, args.every, args.batch_size)
     outputs = OutputPaths(args.out)
-    print(f"{len(predictions):,} images" + (f", {sum(boxes):,} boxes" if boxes else "") + f": {args.out}")
-    print(f"Most worth labelling next: {outputs.extra('label_next.csv')}")
+    print(f"{totals.images:,} images" + (f", {totals.boxes:,} boxes" if totals.boxes else "") + f": {args.out}")
+    print(f"Most worth labelling next: {outputs.ranking}")
     if args.draw:
-        print(f"Pictures: {outputs.extra('drawn')}")
+        print(f"Pictures: {outputs.drawn}")
     return 0

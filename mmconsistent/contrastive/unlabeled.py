@@ -49,11 +49,14 @@ class UnlabeledData(TaskData):
             raise UserError(f"Pre-training needs at least two images, but {self.root} gives {len(paths)}.")
         return paths
 
+    def training_images(self) -> PathList:
+        return self.paths
+
     def read(self, index: int, min_long_side: int, problems: list[str]) -> np.ndarray:
         """The image, or else a readable one, always the same. What was wrong is added to ``problems``."""
 
         def read(number: int) -> np.ndarray:
-            return read_image(self.paths[number], min_long_side=min_long_side)
+            return read_image(self.paths[number], min_long_side=min_long_side, pixel_range=self.pixel_range)
 
         return read_or_replace(read, index, len(self.paths), keyed_rng(index, "replacement"), problems)
 

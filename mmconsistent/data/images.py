@@ -38,6 +38,8 @@ _TURN_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, struct.error)
+_TO_RAW_BYTES = {byte: 0xDC00 + byte for byte in range(128, 256)}  # how Python holds a name's undecodable bytes
+_FROM_RAW_BYTES = {raw: byte for byte, raw in _TO_RAW_BYTES.items()}
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")
 
@@ -146,7 +148,17 @@ def find_images(folder: StrPath) -> PathList:
 
 def readable_name(name: str) -> str:
     """A file's name as text. Bytes that are not UTF-8 are taken as Latin-1, in which old cameras and archives write."""
-    return name.translate({0xDC00 + byte: byte for byte in range(128, 256)}) if not name.isascii() else name
+    return name.translate(_FROM_RAW_BYTES)
+
+
+def existing_spelling(path: str) -> str | None:
+    """The file whose ``readable_name`` is this absolute path."""
+    found = ""
+    for part in path.split("/")[1:]:
+        spellings = (f"{found}/{name}" for name in (part, part.translate(_TO_RAW_BYTES)))
+        if not (found := next(filter(os.path.lexists, spellings), "")):
+            return None
+    return found
 
 
 def read_header(path: StrPath) -> ImageHeader:

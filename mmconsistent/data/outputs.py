@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,7 @@ def written_atomically(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of ``path`` only once it is whole and on disk."""
     partial = _partial(path)
     try:
-        with _naming(path), partial.open("wb") as file:
+        with naming_errors(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -37,12 +37,14 @@ def folder_written_atomically(path: Path, last: Sequence[str] = ()) -> Iterator[
     partial = path / ".partial" if existed else _partial(path)
     shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     try:
-        with _naming(path):
+        with naming_errors(path):
             partial.mkdir(parents=True)
             yield partial
         if existed:
-            for entry in sorted(partial.iterdir(), key=lambda entry: entry.name in last):
-                entry.replace(path / entry.name)
+            with ExitStack() as undo:
+                for entry in sorted(partial.iterdir(), key=lambda entry: entry.name in last):
+                    undo.callback(entry.replace(path / entry.name).replace, entry)
+                undo.pop_all()
         else:
             partial.replace(path)
     finally:
@@ -73,15 +75,11 @@ def is_output_folder(path: str | os.PathLike[str]) -> bool:
 
 def is_leftover(name: str) -> bool:
     """Whether a write that was cut short may have left this behind."""
-    return name == OUTPUT_MARK or (name.startswith(".") and name.endswith(".partial"))
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name[-60:]}.partial")  # a name may have 255 bytes, and a letter four
+    return name == OUTPUT_MARK or (name.startswith(".") and name.endswith((".partial", ".lock")))
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming_errors(path: Path) -> Iterator[None]:
     """A full disk's error names no file, and others would name the hidden one."""
     try:
         yield
@@ -89,3 +87,7 @@ def _naming(path: Path) -> Iterator[None]:
         if error.errno and (error.filename is None or ".partial" in str(error.filename)):
             error.filename = str(path)
         raise
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name[-60:]}.partial")  # a name may have 255 bytes, and a letter four

@@ -5,10 +5,12 @@ found from the values, past hot pixels and the values that stand for "no data".
 """
 
 from collections.abc import Sequence
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+
+from mmconsistent.errors import UserError
 
 BY_DEPTH: Final = "depth"
 # Rising values that become evenly spaced levels from black to white; mostly there are just those two. None takes them
@@ -31,6 +33,14 @@ class Extent(NamedTuple):
     low: float
     high: float
     is_blank: bool  # it spans no more than its noise
+
+
+def checked_range(values: Any) -> list[float]:
+    """A user's ``data.pixel_range``."""
+    are_numbers = isinstance(values, list | tuple) and all(isinstance(value, int | float) for value in values)
+    if not are_numbers or len(values) < 2 or not np.isfinite(values).all() or (np.diff(values) <= 0).any():
+        raise UserError(f"data.pixel_range is black and then white, such as [7000, 9000], not {values!r}.")
+    return [float(value) for value in values]
 
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:

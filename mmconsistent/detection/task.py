@@ -44,10 +44,12 @@ class DetectionTask(Task):
     def set_detector(self, recipe: Config, name: str) -> None:
         swapping.set_detector(recipe, name)
 
-    def predictor(self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool) -> DetectorPredictor:
+    def predictor(
+        self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool, image_size: int | None
+    ) -> DetectorPredictor:
         if len(checkpoints) > 1 or flips:
             raise UserError("Averaging several models, or flips, applies to classifiers only.")
-        return DetectorPredictor(checkpoints[0], threshold)
+        return DetectorPredictor(checkpoints[0], threshold, image_size)
 
     def exports(self) -> dict[str, Export]:
         return {"onnx": Export(".onnx", export_onnx), "detector": Export(None, export_native)}

@@ -1,17 +1,17 @@
 """Checkpoints: tensors and plain values only, written atomically, and opened without running anything in them."""
 
-import os
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.registry import TASK_UTILS
 from torch import Tensor, nn
 
+from mmconsistent.data.outputs import written_atomically
+from mmconsistent.data.pixel_range import BY_DEPTH, PixelRange
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.registry import MODELS, build, is_registered
 from mmconsistent.engine.tasks import find_task
@@ -47,6 +47,7 @@ class Meta:
     seconds: float = 0.0
     versions: dict[str, str] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # the model's own
+    pixel_range: PixelRange = None  # black and white in the training set's deep images
     stored_version: int = FORMAT_VERSION  # the format of the file that it was read from
 
 
@@ -55,20 +56,6 @@ class Checkpoint:
     meta: Meta
     weights: dict[str, Tensor]
     updater: dict[str, Any] | None = None  # only where a run can be resumed from it
-
-
-@contextmanager
-def written_atomically(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of ``path`` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -105,13 +92,15 @@ def load_checkpoint(model: str | Path) -> Checkpoint:
 
 
 def _read_meta(stored: Any, version: int, path: Path) -> Meta:
-    """Version 1 lacks ``facts``, which start empty."""
+    """Version 1 lacks ``facts``, which start empty, and ``pixel_range``."""
     try:
         values = {name: value for name, value in stored.items() if name != "dataset_meta"}
         meta = Meta(**values | {"classes": tuple(stored["classes"]), "stage": tuple(stored["stage"])})
     except (AttributeError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{path} is damaged: its meta is not that of format {version}.") from error
     meta.stored_version = version
+    if version == 1:
+        meta.pixel_range = BY_DEPTH
     return meta
 
 

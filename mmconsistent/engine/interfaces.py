@@ -1,9 +1,10 @@
 """What a method gives the runner: its data, its batches, its model and its evaluator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from mmengine.model import BaseModel
 from PIL import Image
 from torch import Tensor
 
+from mmconsistent.data.images import find_pixel_range
+from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.meaning import check_same_meaning
 from mmconsistent.engine.tasks import find_task
@@ -30,6 +33,15 @@ class TaskData(ABC):
     @property
     @abstractmethod
     def classes(self) -> tuple[str, ...]: ...
+
+    @cached_property
+    def pixel_range(self) -> PixelRange:
+        """Black and white in deep images. A model's own is assigned here, before any split is read, to score it."""
+        return find_pixel_range(self.training_images())
+
+    def training_images(self) -> Iterable[str]:
+        """The files from which ``pixel_range`` is found."""
+        return ()
 
     @abstractmethod
     def split_hash(self) -> str:

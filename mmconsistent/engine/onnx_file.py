@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from mmconsistent.engine.checkpoint import written_atomically
+from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError
 
 OPSET = 17

@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -53,9 +54,11 @@ class StepRunner(Runner):
         loop_settings = call_with_settings(LoopSettings, config.train_cfg, "train_cfg")
         self.task = task_of(config.model)
         self.data: TaskData = build(DATA, config.data)
+        self.folder = RunFolder(config.work_dir)
+        if resumed := self._resumed_checkpoint(config, warn=lambda message: None):
+            self.data.pixel_range = resumed.meta.pixel_range
         stages = plan_stages(config, self.data, seed, loop_settings.max_iters)
         self.evaluator: Evaluator = build(EVALUATORS, config.evaluator, data=self.data)
-        self.folder = RunFolder(config.work_dir)
         self.evaluation = Evaluation({})
         self.best: dict[str, float] | None = None  # the step and main score of best.pth
         self._split_hash, self._log_level = self.data.split_hash(), log_level
@@ -161,14 +164,11 @@ class StepRunner(Runner):
             versions={"mmconsistent": __version__}
             | {name: version(name) for name in ("torch", "torchvision", "timm", "mmengine", "mmdet", "numpy")},
             facts=plain(self.model.facts),
+            pixel_range=self.data.pixel_range,
         )
 
     def load_or_resume(self) -> None:
-        """Our --resume sets ``resume="latest"``. As in MMEngine, ``resume=True`` with ``load_from`` names the file."""
-        if self.cfg.get("resume") is True and self._load_from:
-            self._continue_from(load_checkpoint(self._load_from))
-            return
-        if self._resume and (checkpoint := self.folder.latest_checkpoint(self.logger.warning)):
+        if checkpoint := self._resumed_checkpoint(self.cfg, self.logger.warning):
             self._continue_from(checkpoint)
             return
         if self._load_from:
@@ -177,6 +177,12 @@ class StepRunner(Runner):
             self.model.init_weights()
         for tensor in self.model.state_dict().values():
             broadcast(tensor)
+
+    def _resumed_checkpoint(self, config: Config, warn: Callable[[str], None]) -> Checkpoint | None:
+        """Our --resume sets ``resume="latest"``. As in MMEngine, ``resume=True`` with ``load_from`` names the file."""
+        if config.get("resume") is True and config.get("load_from"):
+            return load_checkpoint(config.load_from)
+        return self.folder.latest_checkpoint(warn) if config.get("resume") else None
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         saved, loop = checkpoint.meta, self.train_loop

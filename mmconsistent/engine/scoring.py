@@ -29,6 +29,7 @@ def score_checkpoint(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     """Scores and details of the config's model, with the checkpoint's weights and classes, on its validation set."""
     check_top_level(config)
     data = build(DATA, {**config.data, "classes": checkpoint.meta.classes})
+    data.pixel_range = checkpoint.meta.pixel_range
     model = restore_model(checkpoint, config.model).to(current_device())
     evaluation = build(EVALUATORS, config.evaluator, data=data).evaluate(model)
     return {**evaluation.scores, **evaluation.details}

@@ -58,7 +58,9 @@ class Task:
     def set_detector(self, recipe: Config, name: str) -> None:
         raise UserError(f"--detector does not apply to a {self.name} recipe.")
 
-    def predictor(self, checkpoints: Sequence["Checkpoint"], threshold: float | None, flips: bool) -> Any:
+    def predictor(
+        self, checkpoints: Sequence["Checkpoint"], threshold: float | None, flips: bool, image_size: int | None
+    ) -> Any:
         """What ``mmconsistent.load`` runs. It refuses the options that do not apply."""
         raise UserError(f"A {self.name} model does not predict.")
 

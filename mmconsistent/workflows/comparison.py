@@ -8,8 +8,9 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import barrier, master_only
 
+from mmconsistent.data.outputs import written_atomically
 from mmconsistent.detection.scoring.significance import Difference, map_difference
-from mmconsistent.engine.checkpoint import load_checkpoint, restore_model, written_atomically
+from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner

@@ -1,65 +1,33 @@
 """Running a trained model over a user's images, and writing the results as labels."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from mmconsistent.data.images import StrPath, UnreadableImage
-from mmconsistent.data.writers import refuse_existing, relative_to_file, write_csv
-from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.data.formats.files import absolute
+from mmconsistent.data.images import PathList, StrPath, UnreadableImage, deep_extent, image_size, readable_name
+from mmconsistent.data.outputs import make_output_folder, save_picture
 from mmconsistent.engine.loading import prefetch
-from mmconsistent.engine.tasks import find_task
 from mmconsistent.errors import UserError
-from mmconsistent.workflows.inputs import extract_frames, is_video, list_images
-from mmconsistent.workflows.models import ClassificationModel, DetectionModel, Model, Prediction
+from mmconsistent.workflows.inputs import is_video, list_images
+from mmconsistent.workflows.journal import Journal, Stamp, stamp_of
+from mmconsistent.workflows.models import Model, Prediction
+from mmconsistent.workflows.opening import load
+from mmconsistent.workflows.prediction_files import OutputPaths, claimed, picture_paths, write_ranking
+
+RANGE_PROBES = 20  # images that are compared with a model's range of deep values
 
 
-def load(
-    model: StrPath,
-    *more_models: StrPath,
-    threshold: float | None = None,
-    flips: bool = False,
-    examples: StrPath | None = None,
-) -> Model:
-    """Open a run folder's best.pth, or a checkpoint.
-
-    Args:
-        more_models: Further classifiers, such as other folds, whose probabilities are averaged in.
-        threshold: For a detector, one score threshold in place of the run's per-class ones.
-        flips: For a classifier, also average over the mirrored image.
-        examples: A folder with a few images of each class, among which images are then classified. ``model`` is a
-            few-shot model, a timm name or a backbone file.
-    """
-    if examples is not None:
-        from mmconsistent.openworld.fewshot.predictor import FewShotPredictor
-
-        if more_models or flips or threshold is not None:
-            raise UserError("--examples takes one model, and neither --flips nor --threshold.")
-        return ClassificationModel(FewShotPredictor(str(model), Path(examples)))
-    checkpoints = [load_checkpoint(Path(path)) for path in (model, *more_models)]
-    task = find_task(checkpoints[0].meta.task)
-    predictor = task.predictor(checkpoints, threshold, flips)
-    return DetectionModel(predictor) if task.finds_boxes else ClassificationModel(predictor)
-
-
-@dataclass(frozen=True)
-class OutputPaths:
-    """Extras go inside an output folder, and beside an output file, under its name."""
-
-    labels: Path
-
-    def extra(self, name: str) -> Path:
-        return self.beside(name) if self.labels.suffix.lower() in (".json", ".csv") else self.labels / name
-
-    def beside(self, name: str) -> Path:
-        return self.labels.with_name(f"{self.labels.stem}_{name}")
+class Totals(NamedTuple):
+    images: int
+    boxes: int
 
 
 def predict(
@@ -77,62 +45,141 @@ def predict(
     Nothing is written without ``out``, and nothing is ever overwritten. An unreadable image is named and left out.
     """
     loaded = model if isinstance(model, Model) else load(model)
-    source = Path(source).absolute()
-    if batch_size < 1:
-        raise UserError(f"--batch-size must be at least 1, not {batch_size}.")
-    if out is None:
-        if draw or is_video(source):
-            raise UserError("Drawn pictures and a video's frames are written to disk, so they need `out`.")
-        return _predict_files(loaded, list_images(source), batch_size)
-
-    outputs = OutputPaths(Path(out).absolute())
-    format = loaded.choose_format(outputs.labels, format)
-    for path in (outputs.labels, outputs.extra("label_next.csv"), *([outputs.extra("drawn")] if draw else [])):
-        refuse_existing(path)
-    if is_video(source):
-        video, source = source, outputs.beside("frames")
-        refuse_existing(source)
-        extract_frames(video, source, every)
-
-    predictions = _predict_files(loaded, list_images(source), batch_size)
-    root = source if source.is_dir() else source.parent
-    loaded.write(predictions, outputs.labels, format, root)
-    _write_ranking(predictions, outputs.extra("label_next.csv"))
-    if draw:
-        _write_pictures(loaded, predictions, outputs.extra("drawn"), root)
+    predictions: list[Prediction] = []
+    if out is not None:
+        predict_to_files(loaded, source, out, format, draw, every, batch_size, predictions.append)
+        return predictions
+    if draw or is_video(Path(source)):
+        raise UserError("Drawn pictures and a video's frames are written to disk, so they need `out`.")
+    _check_counts(every, batch_size)
+    images = list_images(Path(source))
+    predictions += (found for _, found, _ in _predictions(loaded, images, np.arange(len(images)), batch_size))
+    if not predictions:
+        raise _none_readable(images)
     return predictions
 
 
-def _predict_files(model: Model, paths: Sequence[str], batch_size: int) -> list[Prediction]:
-    def read(start: int) -> tuple[dict[str, Any], list[str]]:
-        prepared, problems = {}, []
-        for path in paths[start : start + batch_size]:
+def predict_to_files(
+    model: Model,
+    source: StrPath,
+    out: StrPath,
+    format: str | None = None,
+    draw: bool = False,
+    every: int = 1,
+    batch_size: int = 8,
+    receive: Callable[[Prediction], None] = lambda prediction: None,
+) -> Totals:
+    """``predict``, without keeping the predictions in memory: each goes to ``receive`` once all are written."""
+    _check_counts(every, batch_size)
+    source, outputs = absolute(source), OutputPaths(absolute(out))
+    video = source if is_video(source) else None
+    images = PathList() if video else list_images(source)
+    format = model.choose_format(outputs.labels, format, images)
+    job = {**model.identity, "--format": format, "--draw": draw, "--every": video and every}
+    job["input"] = [str(source), video and stamp_of(video)]
+    folders = [folder for folder, is_wanted in ((outputs.drawn, draw), (outputs.frames, video)) if is_wanted]
+    damage, boxes = None, 0
+    with claimed(outputs, format, job, folders) as journal:
+        if video:
+            from mmconsistent.data.videos import extract_frames  # only videos need FFmpeg
+
+            damage = extract_frames(video, outputs.frames, every)
+            source, images = outputs.frames, list_images(outputs.frames)
+        root = source if source.is_dir() else source.parent
+        journal.recover(images)
+        try:
+            _fill(journal, model, images, root, outputs.drawn if draw else None, batch_size)
+            write_ranking(journal, images.subset(journal.done), outputs.ranking)
+            model.write(journal, outputs.labels, format, root)
+        except BaseException:
+            if journal.done.any():
+                _say(f"{journal.done.sum():,} of {len(images):,} images are done. Run the same command to continue.")
+            raise
+        for prediction in journal:
+            boxes += 0 if prediction.boxes is None else len(prediction.boxes)
+            receive(prediction)
+    totals = Totals(int(journal.done.sum()), boxes)
+    if damage:
+        raise UserError(f"{damage} The predictions for {totals.images:,} frames are in {outputs.labels}.")
+    return totals
+
+
+def _fill(journal: Journal, model: Model, images: PathList, root: Path, drawn: Path | None, batch_size: int) -> None:
+    """Predict on the images that the journal lacks, and draw them. An image is done once its picture is whole."""
+    done = journal.done
+    if drawn:
+        pictures = picture_paths(images, root, drawn)
+        done &= [Path(picture).exists() for picture in pictures]
+    if done.any():
+        _say(f"Continuing: {done.sum():,} of {len(images):,} images are done.")
+    with closing(_predictions(model, images, np.flatnonzero(~done), batch_size)) as predictions:
+        for position, prediction, stamp in predictions:
+            if drawn:
+                make_output_folder(drawn)
+                (target := Path(pictures[position])).parent.mkdir(parents=True, exist_ok=True)
+                save_picture(model.draw(prediction), target, quality=90)
+            journal.add(position, prediction, stamp)
+    if not journal.done.any():
+        raise _none_readable(images)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """Reads the images at ``positions``. It may run in a worker process."""
+
+    read: Callable[[str], Any]
+    images: PathList
+    positions: np.ndarray
+    size: int
+
+    def __call__(self, start: int) -> tuple[dict[str, Any], list[tuple[int, tuple[int, int], Stamp]], list[str]]:
+        prepared, about, problems = {}, [], []
+        for position in self.positions[start : start + self.size].tolist():
+            path = self.images[position]
             try:
-                prepared[path] = model.read(path)
+                stamp, size, prepared[path] = stamp_of(path), image_size(path), self.read(path)
+                about.append((position, size, stamp))
             except UnreadableImage as error:
                 problems.append(str(error))
-        return prepared, problems
+        return prepared, about, problems
 
-    predictions: list[Prediction] = []
-    starts = range(0, len(paths), batch_size)
-    with closing(prefetch(read, starts)) as batches:
-        for prepared, problems in track(batches, "Predicting", len(starts), console=Console(stderr=True)):
+
+def _predictions(
+    model: Model, images: PathList, positions: np.ndarray, batch_size: int
+) -> Generator[tuple[int, Prediction, Stamp], None, None]:
+    _warn_of_other_ranges(model, images)
+    starts = range(0, len(positions), batch_size)
+    with closing(prefetch(_Batches(model.read, images, positions, batch_size), starts)) as batches:
+        for prepared, about, problems in track(batches, "Predicting", len(starts), console=Console(stderr=True)):
             for problem in problems:
-                print(f"warning: left out {problem}", file=sys.stderr)
-            predictions += model.predict_prepared(prepared)
-    if not predictions:
-        raise UserError(f"None of the {len(paths)} images could be read.")
-    return predictions
+                _say(f"warning: left out {problem}")
+            found = model.predict_prepared(prepared) if prepared else []
+            for prediction, (position, size, stamp) in zip(found, about, strict=True):
+                yield position, replace(prediction, size=size), stamp
 
 
-def _write_ranking(predictions: Sequence[Prediction], out: Path) -> None:
-    order = np.argsort([-prediction.uncertainty for prediction in predictions], kind="stable")
-    rows = [(relative_to_file(predictions[i].path, out), round(predictions[i].uncertainty, 4)) for i in order]
-    write_csv(out, ("image", "uncertainty"), rows)
+def _warn_of_other_ranges(model: Model, images: Sequence[str]) -> None:
+    values = model.pixel_ranges[0]
+    if values is None or isinstance(values, str):
+        return
+    for image in images[:: -(-len(images) // RANGE_PROBES)]:
+        if (extent := deep_extent(image)) and (extent.high < values[0] or extent.low > values[-1]):
+            _say(
+                f"warning: {image} spans {extent.low:g} to {extent.high:g}, and the training images {values[0]:g} to "
+                f"{values[-1]:g}, so the model sees a blank picture. Is it from another camera, or in other units?"
+            )
+            return
 
 
-def _write_pictures(model: Model, predictions: Sequence[Prediction], folder: Path, root: Path) -> None:
-    for prediction in track(predictions, "Drawing", console=Console(stderr=True)):
-        target = folder / f"{Path(prediction.path).relative_to(root)}.jpg"  # a.png and a.jpg stay apart
-        target.parent.mkdir(parents=True, exist_ok=True)
-        model.draw(prediction).save(target, quality=90)
+def _check_counts(every: int, batch_size: int) -> None:
+    for option, value in (("--every", every), ("--batch-size", batch_size)):
+        if value < 1:
+            raise UserError(f"{option} must be at least 1, not {value}.")
+
+
+def _none_readable(images: Sequence[str]) -> UserError:
+    return UserError(f"None of the {len(images)} images could be read.")
+
+
+def _say(message: str) -> None:
+    print(readable_name(message), file=sys.stderr)

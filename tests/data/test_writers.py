@@ -10,6 +10,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.writers import FORMATS, write_csv, write_detections
 from mmconsistent.errors import UserError
+from tests.data.full_disk import files_limited_to
 from tests.data.samples import names_of, photo, write
 
 CLASSES = ["=1+1", "<b>&amp;", 'a, "b"; c', "'quoted", "no", "007", "猫", "-x", "two\nlines"]
@@ -73,3 +74,27 @@ def test_csv_text_is_never_a_formula(tmp_path):
     with pytest.raises(UserError, match="exists already"):
         write_csv(write(tmp_path / "mine.csv", "labels"), ["a"], [])
     assert (tmp_path / "mine.csv").read_text() == "labels"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_disk_leaves_nothing_that_blocks_the_retry(tmp_path, format, exists):
+    detections, out = random_set(tmp_path / "in", 1, boxes=200), tmp_path / "out"
+    if exists:
+        out.mkdir()
+    with files_limited_to(300), pytest.raises(OSError, match="out"):
+        write_detections(detections, np.ones(200), out, format, input_root=tmp_path / "in")
+    assert not [*out.rglob("*"), *tmp_path.glob(".out*")]
+    write(out / ".partial/labels/a.txt" if exists else tmp_path / ".out.partial/labels/a.txt", "left by a kill")
+    write_detections(detections, np.ones(200), out, format, input_root=tmp_path / "in")
+    assert len(read_detection(out).boxes) == 200
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_longest_file_names_fit(tmp_path, format):
+    paths = [photo(tmp_path / f"in/{'é' * 125}.{suffix}", (20, 20)) for suffix in ("jpg", "png")]
+    detections = DetectionSet.build(
+        classes=["a"], paths=paths, sizes=[(20, 20)] * 2, owners=[1], boxes=[[1, 1, 9, 9]], labels=[0]
+    )
+    write_detections(detections, None, tmp_path / "out", format, input_root=tmp_path / "in")
+    assert len(read_detection(tmp_path / "out").upright()) == 2

@@ -37,5 +37,5 @@ def test_a_sweep_goes_on_where_it_stopped_and_refuses_other_settings(scenes, tmp
 def test_the_table_gives_mean_and_deviation_and_keeps_names_as_text(tmp_path):
     markdown = write_tables({"=a_b|c": {1: {1: 0.2, 2: 0.22, 3: 0.24}, 10: {1: None}}}, tmp_path)
     assert markdown.splitlines()[2] == r"| =a_b\|c | 22.0 ± 2.0 | – (missing folds: 1) |"
-    assert r"=a\_b|c & 22.0 $\pm$ 2.0 &" in (tmp_path / "table.tex").read_text()
+    assert r"=a\_b\textbar{}c & 22.0 $\pm$ 2.0 &" in (tmp_path / "table.tex").read_text()
     assert list(csv.reader((tmp_path / "table.csv").open()))[1] == ["'=a_b|c", "1", "22.0", "2.0", ""]

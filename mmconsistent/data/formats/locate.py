@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmconsistent.data.formats.files import children, split_in, split_named
-from mmconsistent.data.images import IMAGE_SUFFIXES, find_images, is_image_name
+from mmconsistent.data.images import IMAGE_SUFFIXES, existing_spelling, find_images, is_image_name
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "data", "photos")
 _PROBES = 50  # names that are tried in each folder to choose among them
@@ -79,7 +79,7 @@ class ImageFinder:
                 return posixpath.join(candidate, parts[-1])
             if len(matches := self._loose_listing(candidate).get(_fold(parts[-1]), [])) == 1:
                 return posixpath.join(candidate, matches[0])
-        return None
+        return None if name.isascii() else existing_spelling(_expected_path(folder, name))
 
     def _listing(self, folder: str) -> frozenset[str]:
         if folder not in self._listings:

@@ -102,7 +102,7 @@ class DetectionBatches(BatchSource):
 
     def unlabeled_photo(self, index: int) -> Photo:
         path = self.data.unlabeled.paths[index]
-        return Photo.of(read_image(path, min_long_side=self._long_side), path)
+        return Photo.of(read_image(path, min_long_side=self._long_side, pixel_range=self.data.pixel_range), path)
 
     def _draw(self, pool: str, step: int, part: int, parts: int) -> list[tuple[int, np.random.Generator]]:
         """Each slot of the global batch has its image and its generator, whichever rank it goes to."""

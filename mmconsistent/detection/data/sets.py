@@ -1,6 +1,7 @@
 """The labelled, unlabelled and validation images of a detection recipe."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_detection
 from mmconsistent.data.images import PathList, find_images, read_image
+from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import draw_fold, hold_out, split_hash
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import Photo
@@ -48,6 +50,7 @@ class DetectionData(TaskData):
         keep_empty: Whether labelled images without boxes are trained on, as background.
         min_side: Training images with a shorter side are left out.
         drop_val_copies: Whether to search the training images for copies of validation images and leave those out.
+        pixel_range: The values that are black and white in deep images. None finds them in the training images.
     """
 
     def __init__(
@@ -64,9 +67,9 @@ class DetectionData(TaskData):
         min_side: int = 0,
         drop_val_copies: bool = True,
         classes: Sequence[str] | None = None,
+        pixel_range: Sequence[float] | None = None,
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
-        self.framing = Framing(image_size, short_side)
         named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
         self.sources = {
             name: call_with_settings(Source, paths, f"data.{name}") for name, paths in named.items() if paths
@@ -74,11 +77,20 @@ class DetectionData(TaskData):
         self.percent, self.fold = percent, fold
         self.keep_empty, self.min_side, self.drop_val_copies = keep_empty, min_side, drop_val_copies
         self._classes = classes
+        if pixel_range is not None:
+            self.pixel_range = checked_range(pixel_range)
         self._left_out: dict[str, int] = {}
 
     @property
     def classes(self) -> tuple[str, ...]:
         return tuple(self._classes) if self._classes else self._train_and_held_out[0].classes
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.image_size, self.short_side, self.pixel_range)
+
+    def training_images(self) -> PathList:
+        return self._train_and_held_out[0].paths
 
     @cached_property
     def labeled(self) -> DetectionSet:
@@ -91,7 +103,7 @@ class DetectionData(TaskData):
             wanted &= has_objects
         if not (wanted & has_objects).any():
             raise UserError(f"No labelled image with a box is left to train on, of {len(labeled)}.{self._omissions()}")
-        return labeled.subset(wanted)
+        return replace(labeled.subset(wanted), pixel_range=self.pixel_range)
 
     @cached_property
     def unlabeled(self) -> Unlabeled:
@@ -114,7 +126,7 @@ class DetectionData(TaskData):
         val = val.with_classes(self.classes).upright().without_empty_boxes()
         if val.crowd.all():
             raise UserError(f"The {len(val)} validation images have no boxes, so nothing can be scored.")
-        return val
+        return replace(val, pixel_range=self.pixel_range)
 
     def probe(self, count: int) -> DetectionSet:
         """Up to ``count`` readable unlabelled images, always the same, for the report's diagnostics alone.
@@ -134,7 +146,8 @@ class DetectionData(TaskData):
         evenly_spread = [number * len(images) // count for number in range(count)]
         images, problems = images.subset(evenly_spread).upright_where_possible()
         faulty = {problem.file for problem in problems}
-        return images.subset([path not in faulty for path in images.paths]).without_empty_boxes()
+        images = images.subset([path not in faulty for path in images.paths]).without_empty_boxes()
+        return replace(images, pixel_range=self.pixel_range)
 
     def split_hash(self) -> str:
         return split_hash(self.labeled, self.unlabeled.paths, self.val)
@@ -196,7 +209,7 @@ def read_photo(images: DetectionSet, index: int, long_side: int) -> Photo:
     span = images.span(index)
     objects = ~images.crowd[span]
     width, height = images.sizes[index].tolist()
-    pixels = read_image(images.paths[index], min_long_side=long_side)
+    pixels = read_image(images.paths[index], min_long_side=long_side, pixel_range=images.pixel_range)
     return Photo(
         pixels, (width, height), images.boxes[span][objects], images.labels[span][objects], images.paths[index]
     )

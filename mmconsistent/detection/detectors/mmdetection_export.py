@@ -8,9 +8,9 @@ import torch
 from mmengine.config import ConfigDict
 from torch import nn
 
+from mmconsistent.data.outputs import written_atomically
 from mmconsistent.data.writers import refuse_existing
 from mmconsistent.detection.data.framing import Framing
-from mmconsistent.engine.checkpoint import written_atomically
 from mmconsistent.engine.config import config_text, nested_dicts
 
 

@@ -28,5 +28,6 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
         "thresholds": predictor.thresholds.tolist(),
         "long_side": framing.image_size,
         "short_side": framing.short_side or framing.image_size,
+        "pixel_range": framing.pixel_range,
     }
     return write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)

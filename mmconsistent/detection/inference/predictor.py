@@ -45,7 +45,7 @@ class DetectorPredictor:
         self.detector: Detector = restore_model(checkpoint).predictor
         self.detector.network.to(current_device())
         self.classes = self.detector.classes
-        trained = Framing.of(meta.config["data"])
+        trained = Framing.of(meta.config["data"], meta.pixel_range)
         self.framing = trained.resized(image_size) if image_size else trained
         from_run = meta.details.get("class_thresholds", {})
         self.thresholds = np.array(

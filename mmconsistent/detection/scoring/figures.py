@@ -47,7 +47,9 @@ def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Ima
     paths, pictures, captions = data.unlabeled.paths, [], []
     for path in paths[:: max(1, len(paths) // PICTURES)][:PICTURES]:
         try:
-            photo = Photo.of(read_image(path, min_long_side=max(data.image_size, SIDE)), path)
+            photo = Photo.of(
+                read_image(path, min_long_side=max(data.image_size, SIDE), pixel_range=data.pixel_range), path
+            )
         except UnreadableImage:
             continue
         found = model.pseudo_boxes_of(plain_view(photo, data.image_size, data.short_side)).numpy()

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,8 @@ class FrozenTeacher(Teacher):
         learner, self.file, self.look = classroom.student.student, file, classroom.look
         if file is not None and student is None:
             opened = DetectorPredictor(open_model(file))
-            self.detector, framing = opened.detector, opened.framing
+            pixel_range = opened.framing.pixel_range or classroom.framing.pixel_range
+            self.detector, framing = opened.detector, replace(opened.framing, pixel_range=pixel_range)
             self.detector.network.to(learner.device)
             self.detector.widen_limits(max_boxes=learner.post_processor.max_per_img)
         elif student is None or file is not None:

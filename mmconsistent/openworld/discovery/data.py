@@ -65,6 +65,9 @@ class DiscoveryData(TaskData):
             raise UserError(f"The model's classes are {list(self._expected_classes)}, but the data's {list(classes)}.")
         return classes
 
+    def training_images(self) -> Sequence[str]:
+        return self._all.training_images()
+
     @cached_property
     def labeled(self) -> ClassificationSet:
         return self._known_part(self._all.train_set)
@@ -89,7 +92,7 @@ class DiscoveryData(TaskData):
             )
         if len(samples) < self.new_classes:
             raise UserError(f"{len(samples)} unlabelled images cannot fill {self.new_classes} groups.")
-        return replace(samples, classes=(GROUP,), labels=np.zeros(len(samples), np.int64))
+        return replace(samples, classes=(GROUP,), labels=np.zeros(len(samples), np.int64), pixel_range=self.pixel_range)
 
     @property
     def hidden_labels(self) -> np.ndarray | None:
@@ -115,4 +118,5 @@ class DiscoveryData(TaskData):
         return self._all.train_set.subset(self._all.train_set.labels >= self._known_count)
 
     def _known_part(self, samples: ClassificationSet) -> ClassificationSet:
-        return replace(samples.subset(samples.labels < self._known_count), classes=self.classes[: self._known_count])
+        known = samples.subset(samples.labels < self._known_count)
+        return replace(known, classes=self.classes[: self._known_count], pixel_range=self.pixel_range)

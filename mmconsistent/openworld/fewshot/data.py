@@ -1,6 +1,7 @@
 """Training, validation and test samples whose classes are disjoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -52,8 +53,15 @@ class FewShotData(TaskData):
     def classes(self) -> tuple[str, ...]:
         return self._trained_on or self.parts["train"].classes
 
+    def training_images(self) -> Sequence[str]:
+        return self._dealt["train"].paths
+
     @cached_property
     def parts(self) -> dict[str, ClassificationSet]:
+        return {name: replace(part, pixel_range=self.pixel_range) for name, part in self._dealt.items()}
+
+    @cached_property
+    def _dealt(self) -> dict[str, ClassificationSet]:
         if not self.root.exists():
             raise UserError(f"There is no {self.root}. Point --data-root at class folders or at a detection set.")
         names: list[str | None] = [name for name in PARTS if has_split(self.root, name)]

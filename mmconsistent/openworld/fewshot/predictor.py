@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mmconsistent.backbones import backbone_settings
 from mmconsistent.classification.inference import prepare_image
+from mmconsistent.data.images import find_pixel_range
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
@@ -38,7 +40,10 @@ class FewShotPredictor:
                 f"{examples} has {len(samples):,} examples of {len(samples.classes)} classes. Give at least two "
                 f"classes; with over {MAX_EXAMPLES:,} examples, train with `fit classification`."
             )
-        self.learner = _learner(model).to(current_device()).eval()
+        checkpoint = _few_shot_checkpoint(Path(model))
+        self.pixel_ranges = [(checkpoint and checkpoint.meta.pixel_range) or find_pixel_range(samples.paths)]
+        samples = replace(samples, pixel_range=self.pixel_ranges[0])
+        self.learner = _learner(model, checkpoint).to(current_device()).eval()
         self.classes, self.image_size = samples.classes, self.learner.image_size
         self.label_numbers = list(range(len(self.classes)))
         squares = Squares(samples, self.image_size)
@@ -64,8 +69,8 @@ def _few_shot_checkpoint(path: Path) -> Checkpoint | None:
     return None
 
 
-def _learner(model: str) -> FewShotLearner:
-    if (checkpoint := _few_shot_checkpoint(Path(model))) is not None:
+def _learner(model: str, checkpoint: Checkpoint | None) -> FewShotLearner:
+    if checkpoint is not None:
         return cast(FewShotLearner, restore_model(checkpoint))
     backbone = {"type": "TimmBackbone", **backbone_settings(model)}
     if "name" not in backbone:
