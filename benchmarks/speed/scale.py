@@ -52,7 +52,7 @@ def many_files(args: Namespace) -> dict:
                 load_recipe("demo", data_root=root / "labels", work_dir=root / "run", cfg_options=settings)
             )
             runner.call_hook("before_train")
-            with closing(runner.train_loop.steps()) as steps:
+            with closing(runner.steps()) as steps:
                 durations = [seconds(lambda steps=steps: next(steps)) for _ in range(15)]
             results[str(count)] = start | {"step_ms": 1000 * float(np.median(durations))}
     return results

@@ -52,7 +52,7 @@ def our_steps(recipe: Config) -> Steps:
         runner.load_or_resume()
         runner.model.pseudo_filter.queues.copy_(random_queues() / 50)
         runner.call_hook("before_train")
-        with closing(runner.train_loop.steps()) as steps:
+        with closing(runner.steps()) as steps:
             for (batch,) in steps:
                 yield _images(batch)
 

@@ -1,6 +1,7 @@
 """Running a network over a whole set of images, shared among the ranks."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,16 +40,17 @@ def map_images(
     Whole batches are dealt to the ranks, so the result does not depend on their number, down to the last bit.
     """
     starts = range(0, count, batch_size)
-
-    def load(number: int) -> Tensor:
-        positions = range(starts[number], min(starts[number] + batch_size, count))
-        return torch.stack([prepare_image(read(position, decoded_side(size)), size) for position in positions])
-
+    load = partial(_load_batch, read, range(count), batch_size, size)
     own = [
         [output.float().cpu().numpy() for output in function(images.to(current_device(), non_blocking=True))]
         for images in prefetch(load, share_of(len(starts), *get_dist_info()))
     ]
     return [np.concatenate(outputs) for outputs in zip(*gather_lists(own), strict=True)]
+
+
+def _load_batch(read: ReadImage, positions: range, batch_size: int, size: int, number: int) -> Tensor:
+    own = positions[number * batch_size : (number + 1) * batch_size]
+    return torch.stack([prepare_image(read(position, decoded_side(size)), size) for position in own])
 
 
 def encode_images(encoder: Callable[[Tensor], Tensor], read: ReadImage, count: int, size: int) -> np.ndarray:

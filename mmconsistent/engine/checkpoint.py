@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from mmengine.registry import TASK_UTILS
 from torch import Tensor, nn
@@ -48,6 +49,8 @@ class Meta:
     versions: dict[str, str] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # the model's own
     pixel_range: PixelRange = None  # black and white in the training set's deep images
+    validation_due: bool = False  # saved before the validation of its step, which a resumed run makes up for
+    stopped_early: bool = False  # a hook finished the run at this step
     stored_version: int = FORMAT_VERSION  # the format of the file that it was read from
 
 
@@ -56,16 +59,32 @@ class Checkpoint:
     meta: Meta
     weights: dict[str, Tensor]
     updater: dict[str, Any] | None = None  # only where a run can be resumed from it
+    extras: dict[str, Any] = field(default_factory=dict)  # what hooks added; under "meta", what they added to that
+
+    def as_stored(self) -> dict[str, Any]:
+        """The dict in the file, which is also what hooks see."""
+        meta = self.extras.get("meta", {}) | vars(self.meta)
+        del meta["stored_version"]
+        classes = list(self.meta.classes)
+        meta |= {"classes": classes, "stage": list(self.meta.stage)}
+        meta["dataset_meta"] = {"classes": classes}  # where MMDetection looks for them
+        stored = {**self.extras, "format_version": FORMAT_VERSION, "meta": meta, "state_dict": dict(self.weights)}
+        return stored if self.updater is None else stored | {"updater": self.updater}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Checkpoint":
+        """The fields that version 1 lacks take their defaults, but for ``pixel_range``."""
+        extras = dict(stored)
+        values = {**extras.pop("meta"), "stored_version": extras.pop("format_version")}
+        values |= {"classes": tuple(values["classes"]), "stage": tuple(values["stage"])}
+        meta = Meta(**{name: values.pop(name) for name in Meta.__dataclass_fields__ if name in values})
+        if meta.stored_version == 1:
+            meta.pixel_range = BY_DEPTH
+        return cls(meta, extras.pop("state_dict"), extras.pop("updater", None), extras | {"meta": values})
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    meta = {name: value for name, value in vars(checkpoint.meta).items() if name != "stored_version"}
-    classes = list(checkpoint.meta.classes)
-    meta |= {"classes": classes, "stage": list(checkpoint.meta.stage)}
-    meta["dataset_meta"] = {"classes": classes}  # where MMDetection looks for them
-    stored = {"format_version": FORMAT_VERSION, "meta": meta, "state_dict": dict(checkpoint.weights)}
-    if checkpoint.updater is not None:
-        stored["updater"] = checkpoint.updater
+    stored = _portable(checkpoint.as_stored())
     try:
         with written_atomically(path) as file:
             torch.save(stored, file)
@@ -74,6 +93,21 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             f"Could not write {path} ({error}). Is the disk full? Earlier checkpoints are whole: "
             "free some space and run again with --resume."
         ) from error
+
+
+def _portable(value: Any) -> Any:
+    """The value with its tensors on the CPU, so that ``torch.load(weights_only=True)`` opens it on any machine."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, Mapping):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_portable, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise UserError(f"A checkpoint holds tensors and plain values only, but was given a {type(value).__name__}.")
 
 
 def load_checkpoint(model: str | Path) -> Checkpoint:
@@ -86,22 +120,12 @@ def load_checkpoint(model: str | Path) -> Checkpoint:
         raise UserError(f"{path} is not an mmconsistent checkpoint. For backbone weights, use --backbone.")
     if stored["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise UserError(f"{path} has format version {stored['format_version']}. Upgrade mmconsistent to open it.")
-    meta = _read_meta(stored["meta"], stored["format_version"], path)
-    screen_settings(meta, path)
-    return Checkpoint(meta, stored["state_dict"], stored.get("updater"))
-
-
-def _read_meta(stored: Any, version: int, path: Path) -> Meta:
-    """Version 1 lacks ``facts``, which start empty, and ``pixel_range``."""
     try:
-        values = {name: value for name, value in stored.items() if name != "dataset_meta"}
-        meta = Meta(**values | {"classes": tuple(stored["classes"]), "stage": tuple(stored["stage"])})
-    except (AttributeError, KeyError, TypeError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged: its meta is not that of format {version}.") from error
-    meta.stored_version = version
-    if version == 1:
-        meta.pixel_range = BY_DEPTH
-    return meta
+        checkpoint = Checkpoint.from_stored(stored)
+    except (KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged: its meta is incomplete.") from error
+    screen_settings(checkpoint.meta, path)
+    return checkpoint
 
 
 def screen_settings(meta: Meta, path: Path) -> None:

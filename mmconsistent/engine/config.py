@@ -9,7 +9,16 @@ from mmengine.config import Config
 from mmconsistent.errors import UserError, suggest
 
 REQUIRED_KEYS = ("model", "data", "batches", "evaluator", "optim_wrapper", "train_cfg")
-OPTIONAL_KEYS = ("lr_schedule", "stages", "custom_hooks", "custom_imports", "seed", "load_from", "runner_type")
+OPTIONAL_KEYS = (
+    "lr_schedule",
+    "stages",
+    "custom_hooks",
+    "custom_imports",
+    "vis_backends",
+    "seed",
+    "load_from",
+    "runner_type",
+)
 LAUNCH_KEYS = ("work_dir", "resume", "launcher")  # how a run was started, not what it computes
 _MMENGINE_EQUIVALENTS = {
     "train_dataloader": "batches",
@@ -18,6 +27,7 @@ _MMENGINE_EQUIVALENTS = {
     "param_scheduler": "lr_schedule",
     "default_hooks": "train_cfg",
     "randomness": "seed",
+    "visualizer": "vis_backends",
 }
 
 
@@ -50,6 +60,8 @@ def check_top_level(config: Config) -> None:
             problems.append(f"This runner does not read '{key}'. Set '{_MMENGINE_EQUIVALENTS[key]}' instead.")
         elif key not in known and not key.startswith("_"):
             problems.append(f"'{key}' is not a setting (start a helper variable with _). {suggest(key, known)}")
+    if config.get("runner_type", "StepRunner") != "StepRunner":
+        problems.append(f"This command runs on StepRunner, so runner_type cannot be '{config.runner_type}'.")
     if problems:
         raise UserError("\n".join(problems))
     fixed_size, size = config.model.get("image_size"), config.data.get("image_size")

@@ -2,30 +2,54 @@
 
 import os
 import signal
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import cv2
 import torch
 from mmengine.dist import get_dist_info
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mmconsistent.data.samplers import share_of
+from mmconsistent.engine.handover import Handover
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
+from mmconsistent.engine.stopping import STOP_SIGNALS
 from mmconsistent.errors import UserError
 
 Loaded = TypeVar("Loaded")
 
 
+_chosen_workers: ContextVar[int | None] = ContextVar("workers", default=None)
+
+
+@contextmanager
+def using_workers(workers: int | None) -> Iterator[None]:
+    """Make a config's ``train_cfg.workers`` the default of all loading inside, such as an evaluator's."""
+    token = _chosen_workers.set(workers)
+    try:
+        yield
+    finally:
+        _chosen_workers.reset(token)
+
+
 def default_workers() -> int:
-    """``MMCONSISTENT_WORKERS`` if it is set. Otherwise none on a CPU, where the network needs every core."""
+    """The config's, or ``MMCONSISTENT_WORKERS``. Otherwise none on a CPU, where the network needs every core."""
+    if (workers := _chosen_workers.get()) is not None:
+        return workers
     if (chosen := os.environ.get("MMCONSISTENT_WORKERS", "")).isdigit():
         return int(chosen)
-    if not torch.cuda.is_available():
-        return 0
-    return max(1, min(8, (os.cpu_count() or 1) // torch.cuda.device_count() - 1))
+    return max(1, min(8, _own_cores() - 1)) if torch.cuda.is_available() else 0
+
+
+def _own_cores() -> int:
+    """This rank's share of the cores that it may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun's ranks share them
+        return allowed // int(os.environ["LOCAL_WORLD_SIZE"])
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", allowed)))
 
 
 def prefetch(
@@ -35,7 +59,10 @@ def prefetch(
     ahead: int = 1,
     pin_memory: bool = False,
 ) -> Generator[Loaded, None, None]:
-    """Yield ``load(number)`` for each number in order, with at least ``ahead`` results kept ready by the workers."""
+    """Yield ``load(number)`` for each number in order, with at least ``ahead`` results kept ready by the workers.
+
+    ``load`` must pickle, for systems that spawn their workers: a function of a module, a ``partial`` or a method.
+    """
     workers = default_workers() if workers is None else workers
     loader = DataLoader(
         _Calls(load),
@@ -91,11 +118,12 @@ class _Calls(Dataset, Generic[Loaded]):
     def __init__(self, load: Callable[[int], Loaded]) -> None:
         self.load = load
 
-    def __getitem__(self, number: int) -> Loaded | UserError:
+    def __getitem__(self, number: int) -> Loaded | Handover | UserError:
         try:
-            return self.load(number)
+            result = self.load(number)
         except UserError as error:  # DataLoader would wrap the message in the worker's traceback
             return UserError(str(error))
+        return result if get_worker_info() is None else Handover(result)
 
 
 def _unchanged(item: Any) -> Any:
@@ -105,5 +133,5 @@ def _unchanged(item: Any) -> Any:
 def _start_worker(_worker: int) -> None:
     cv2.setNumThreads(0)
     # The training process decides when to stop, and needs its workers until it has saved.
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+    for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)

@@ -1,32 +1,24 @@
-"""The training loop. Its steps are optimiser steps."""
+"""The state of a run between two steps, and how a step is taken. Steps are optimiser steps."""
 
 import math
-import signal
-import threading
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from mmengine.dist import barrier
-from mmengine.runner import BaseLoop
+from mmengine.dist import get_rank, get_world_size
 from torch import Tensor, nn
 
 from mmconsistent.data.samplers import keyed_rng
 from mmconsistent.engine.distributed import average_over_ranks, current_device, gather_lists
-from mmconsistent.engine.interfaces import MicroBatch, Step
+from mmconsistent.engine.interfaces import MicroBatch, Step, TaskData, TrainableModel
 from mmconsistent.engine.loading import StepBatches
-from mmconsistent.engine.registry import call_with_settings
+from mmconsistent.engine.registry import call_with_settings, check_settings
 from mmconsistent.engine.stages import Stage
 from mmconsistent.engine.units import Interval
 from mmconsistent.engine.updater import Updater
 from mmconsistent.errors import UserError
-
-if TYPE_CHECKING:
-    from mmconsistent.engine.runner import StepRunner
-
-MAX_SKIPS_IN_A_ROW = 20  # a dynamic loss scale can need 16 halvings
 
 
 @dataclass(frozen=True)
@@ -38,7 +30,7 @@ class LoopSettings:
     checkpoint_interval: Interval = 1000
     log_interval: int = 50
     keep_checkpoints: int = 2
-    workers: int | None = None  # each rank's processes for training batches; None picks by the hardware
+    workers: int | None = None  # each rank's processes that load images; None picks by the hardware
     # For GPUs, where none of them has been tried.
     pin_memory: bool = False
     channels_last: bool = False
@@ -53,116 +45,98 @@ class LoopSettings:
                 raise UserError(f"train_cfg.{name} must be a whole number from {least} up, not {value!r}.")
 
 
-class RunStopped(UserError):
-    """SIGTERM or Ctrl-C ended the run, after it was saved."""
+class StepLoop:
+    """Takes the steps of the stages, from any step. The runner drives it, and it knows nothing of the runner."""
 
-
-class StepLoop(BaseLoop):
-    """Runs the stages in turn, from any step."""
-
-    epoch = 0  # MMEngine's hooks read these two
-    max_epochs = 1
-
-    def __init__(self, runner: "StepRunner", stages: list[Stage], settings: LoopSettings) -> None:
-        super().__init__(runner, dataloader=None)
-        self.stages = stages
-        self.settings = settings
-        self.batches = {stage.name: StepBatches(stage.source) for stage in stages}
+    def __init__(
+        self, model: TrainableModel, data: TaskData, stages: list[Stage], settings: LoopSettings, seed: int
+    ) -> None:
+        self.model, self.data, self.stages, self.settings, self.seed = model, data, stages, settings, seed
         self.max_iters = stages[-1].steps.stop
         self.iter = 0  # steps done
+        self.stop_training = False  # as in MMEngine, a hook sets it on every rank to finish the run early
         self.stage = stages[0]
         self.step = Step(0, len(self.stage.steps))
         self.updater: Updater
-        self.updater_state: Mapping[str, Any] | None = None  # from the checkpoint that is resumed
         self.unreadable: list[str] = []  # the unlabelled files that any rank replaced in the latest step
-        self._skips_in_a_row = self._skips = 0
-        self._stop_asked = False
+        self.not_finite: list[str] = []  # what made the ranks skip the latest step, if they did
+        self._batches = {stage.name: StepBatches(stage.source) for stage in stages}
+        self._resumed_updater: dict[str, Any] | None = None
+        self._check_stages()
 
-    def run(self) -> None:
-        with self._stopping_on_signals():
-            for _ in self.steps():
-                pass
+    @property
+    def is_finished(self) -> bool:
+        return self.stop_training or self.iter == self.max_iters
 
-    def steps(self) -> Generator[list[MicroBatch], None, None]:
-        """Takes the remaining steps one at a time, and yields each one's batch once it is done."""
-        _speed_up(self.runner.model, self.settings)
-        for stage in self.stages:
-            self.stage = stage
-            if self.iter < stage.steps.stop:
-                yield from self._run_stage(stage)
+    def is_due(self, interval: int, done: int) -> bool:
+        """Whether something that happens at this interval, and when a stage ends, follows step number ``done``."""
+        return done % interval == 0 or done == self.stage.steps.stop or self.stop_training
 
-    def is_due(self, interval: int) -> bool:
-        return self.iter % interval == 0 or self.iter == self.stage.steps.stop
+    def validates_after(self, done: int) -> bool:
+        is_last = done == self.max_iters or self.stop_training
+        return is_last or (self.stage.evaluate and self.is_due(self.settings.val_interval, done))
 
-    def _run_stage(self, stage: Stage) -> Iterator[list[MicroBatch]]:
-        runner, batches = self.runner, self.batches[stage.name]
-        first = self.iter - stage.steps.start
-        self._begin_stage(stage, resumed=first > 0)
-        runner.logger.info(
-            f"Stage '{stage.name}': {len(stage.steps)} steps of {stage.source.describe()}, in "
-            f"{str(self.updater.dtype).removeprefix('torch.')} on {runner.world_size} × {self.updater.device.type}"
-            + (
-                f", accumulating {batches.parts} micro-batches to reach it."
-                if batches.parts > runner.world_size
-                else "."
-            )
+    def updater_state(self) -> dict[str, Any]:
+        return self._resumed_updater or self.updater.state_dict()
+
+    def resume(self, done: int, updater_state: dict[str, Any] | None) -> None:
+        self.iter, self._resumed_updater = done, updater_state
+        self.stage = next(stage for stage in self.stages if done - 1 in stage.steps)
+
+    def configure_model(self) -> None:
+        """Tell the model of the current stage, which is all that scoring it needs."""
+        self._seed_torch("stage")
+        resumed, owner = self.iter > self.stage.steps.start, f"stages.{self.stage.name}.model"
+        call_with_settings(self.model.begin_stage, self.stage.model_settings, owner, data=self.data, resumed=resumed)
+
+    def begin_stage(self) -> None:
+        """Begin, or go on with, the stage that holds the next step."""
+        self.stage = next(stage for stage in self.stages if self.iter in stage.steps)
+        self.configure_model()
+        _speed_up(self.model, self.settings)
+        self.stage.source.prepare(self.model)
+        self.model.train()
+        self.updater = self._build_updater(self.stage)
+        if self.iter > self.stage.steps.start and self._resumed_updater is not None:
+            self.updater.load_state_dict(self._resumed_updater)
+        self._resumed_updater = None
+
+    def describe_stage(self) -> str:
+        parts, ranks = self._batches[self.stage.name].parts, get_world_size()
+        return (
+            f"Stage '{self.stage.name}': {len(self.stage.steps)} steps of {self.stage.source.describe()}, in "
+            f"{str(self.updater.dtype).removeprefix('torch.')} on {ranks} × {self.updater.device.type}"
+            + (f", accumulating {parts} micro-batches to reach it." if parts > ranks else ".")
         )
-        indices = range(first, len(stage.steps))
-        weight = runner.world_size / batches.parts
+
+    def stage_batches(self) -> Generator[list[MicroBatch], None, None]:
+        """This rank's micro-batches for each remaining step of the stage. ``step`` follows them."""
+        batches, total = self._batches[self.stage.name], len(self.stage.steps)
+        indices, weight = range(self.iter - self.stage.steps.start, total), get_world_size() / batches.parts
         with closing(batches.iterate(indices, self.settings.workers, self.settings.pin_memory)) as loaded:
             for index, micro_batches in zip(indices, loaded, strict=True):
-                self.step = Step(index, len(stage.steps), weight, self.updater.backward, self.updater.autocast)
-                self._run_step(micro_batches)
+                self.step = Step(index, total, weight, self.updater.backward, self.updater.autocast)
                 yield micro_batches
 
-    def _run_step(self, micro_batches: list[MicroBatch]) -> None:
-        runner = self.runner
-        runner.message_hub.update_info("iter", self.iter)
-        runner.call_hook("before_train_iter", batch_idx=self.iter, data_batch=micro_batches)
+    def train_step(self, micro_batches: list[MicroBatch], stop_asked: bool) -> tuple[dict[str, float], bool]:
+        """Returns the values to log, which a skipped step has none of, and whether any rank was asked to stop."""
         try:
-            values, stopping = self._train_step(micro_batches)
+            return self._train_step(micro_batches, stop_asked)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Try --amp, a smaller --image-size, or more batches.micro_batches "
                 f"(at most {self.stage.source.max_parts} here)."
             ) from error
-        runner.call_hook("after_train_iter", batch_idx=self.iter, data_batch=micro_batches, outputs=values)
-        self.iter += 1
-        if self.iter == self.max_iters or (self.stage.evaluate and self.is_due(self.settings.val_interval)):
-            runner.val()
-        if stopping or self.is_due(self.settings.checkpoint_interval):
-            runner.save_progress()
-        if stopping and self.iter < self.max_iters:
-            barrier()  # a rank that exits early makes the launcher kill rank 0 while it saves
-            raise RunStopped(f"Stopped and saved after step {self.iter}. Run the same command with --resume.")
 
-    def tell_model_of(self, stage: Stage, resumed: bool) -> None:
-        self.stage = stage
-        model, owner = self.runner.model, f"stages.{stage.name}.model"
-        self._seed_torch("stage")
-        call_with_settings(model.begin_stage, stage.model_settings, owner, data=self.runner.data, resumed=resumed)
-
-    def _begin_stage(self, stage: Stage, resumed: bool) -> None:
-        model = self.runner.model
-        self.tell_model_of(stage, resumed)
-        stage.source.prepare(model)
-        model.train()
-        self.updater = call_with_settings(Updater, stage.optim_wrapper, "optim_wrapper", model=model)
-        if resumed and self.updater_state is not None:
-            self.updater.load_state_dict(self.updater_state)
-        self.updater_state = None
-
-    def _train_step(self, micro_batches: list[MicroBatch]) -> tuple[dict[str, float], bool]:
-        """Returns the values to log, and whether any rank was asked to stop."""
-        model = self.runner.model
-        self._seed_torch("step", self.runner.rank)
-        buffers = list(model.buffers())
+    def _train_step(self, micro_batches: list[MicroBatch], stop_asked: bool) -> tuple[dict[str, float], bool]:
+        self._seed_torch("step", get_rank())
+        buffers = list(self.model.buffers())
         buffers_before = [torch.empty_like(buffer) for buffer in buffers]
         if buffers:
             torch._foreach_copy_(buffers_before, buffers)
         unreadable = [problem for batch in micro_batches for problem in batch.get("unreadable", ())]
-        own_values = model.accumulate_gradients(micro_batches, self.step)
-        values = _mean_over_ranks({**own_values, "stop": self._stop_asked, "unreadable": len(unreadable)})
+        own_values = self.model.accumulate_gradients(micro_batches, self.step)
+        values = _mean_over_ranks({**own_values, "stop": stop_asked, "unreadable": len(unreadable)})
         self.unreadable = gather_lists(unreadable) if values.pop("unreadable") else []
         stopping = values.pop("stop") > 0
         lr = self.updater.peak_lr * self.stage.schedule.factor(self.step.index, self.step.total)
@@ -170,41 +144,28 @@ class StepLoop(BaseLoop):
         if math.isnan(grad_norm):
             for buffer, before in zip(buffers, buffers_before, strict=True):
                 buffer.copy_(before)
-            self._note_skipped_step(values)
+            self.not_finite = [name for name, value in values.items() if not math.isfinite(value)] or ["the gradients"]
             return {}, stopping
-        self._skips_in_a_row = 0
-        if self.runner.world_size > 1:
-            average_over_ranks(_live_norm_statistics(model))
+        self.not_finite = []
+        if get_world_size() > 1:
+            average_over_ranks(_live_norm_statistics(self.model))
         return {"lr": lr, **values, "grad_norm": grad_norm}, stopping
 
-    def _note_skipped_step(self, values: Mapping[str, float]) -> None:
-        culprits = ", ".join(name for name, value in values.items() if not math.isfinite(value)) or "the gradients"
-        self._skips_in_a_row += 1
-        self._skips += 1
-        tell = self.runner.warn if self._skips == 1 else self.runner.logger.warning  # the report needs it once
-        tell(f"Step {self.iter + 1} is skipped ({self._skips} so far). Not finite: {culprits}.")
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise UserError(
-                f"Training diverged: {MAX_SKIPS_IN_A_ROW} steps in a row were not finite ({culprits}). Lower "
-                "optim_wrapper.optimizer.lr, lengthen the warm-up, or train in bfloat16 or float32."
-            )
+    def _check_stages(self) -> None:
+        """Refuse now what a later stage would refuse after hours."""
+        for stage in self.stages:
+            owner = f"stages.{stage.name}.model"
+            check_settings(self.model.begin_stage, stage.model_settings, owner, given=("data", "resumed"))
+        self.model.check_stages([stage.model_settings for stage in self.stages])
+        for stage in self.stages[1:]:
+            self._build_updater(stage)
+
+    def _build_updater(self, stage: Stage) -> Updater:
+        return call_with_settings(Updater, stage.optim_wrapper, "optim_wrapper", model=self.model)
 
     def _seed_torch(self, *keys: int | str) -> None:
         """Dropout and the like become functions of the step too, so no generator state needs saving."""
-        torch.manual_seed(int(keyed_rng(self.runner.seed, self.iter, *keys).integers(2**63)))
-
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        def ask_to_stop(*_: object) -> None:
-            self._stop_asked = True
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, ask_to_stop) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        torch.manual_seed(int(keyed_rng(self.seed, self.iter, *keys).integers(2**63)))
 
 
 def _speed_up(model: nn.Module, settings: LoopSettings) -> None:

@@ -16,6 +16,7 @@ __all__ = [
     "DATA",
     "EVALUATORS",
     "MODELS",
+    "adapted",
     "build",
     "call_with_settings",
     "check_settings",
@@ -96,6 +97,14 @@ def _kinds(annotation: Any) -> Iterator[Any]:
             yield from _kinds(member)
     else:
         yield annotation
+
+
+def adapted(kind: type, adapters: Mapping[type, type]) -> type:
+    """``kind`` with our subclass in place of the stock class that it is, or that it derives from."""
+    for stock, adapter in adapters.items():
+        if issubclass(kind, stock):
+            return adapter if kind is stock else type(kind.__name__, (kind, adapter), {})
+    return kind
 
 
 def build(registry: Registry, config: Mapping[str, Any], **given: Any) -> Any:

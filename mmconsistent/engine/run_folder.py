@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from PIL import Image
 
 from mmconsistent.engine.checkpoint import (
@@ -15,6 +15,7 @@ from mmconsistent.engine.checkpoint import (
     save_checkpoint,
     written_atomically,
 )
+from mmconsistent.engine.folder_lock import folder_lock
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import HISTORY_FILE, METRICS_FILE, read_history
 
@@ -25,7 +26,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
         self.best = self.path / "best.pth"
-        self._lock = FileLock(self.path / ".lock", timeout=0)
+        self._lock: Any = None
 
     def check_free(self, resume: bool) -> None:
         """Refuse a folder in which training would overwrite something."""
@@ -43,6 +44,7 @@ class RunFolder:
     def claim(self, resume: bool) -> None:
         """Take the folder for this process, until ``release`` or the process's end."""
         self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = folder_lock(self.path)
         try:
             self._lock.acquire()
             self.check_free(resume)
@@ -53,7 +55,8 @@ class RunFolder:
             raise
 
     def release(self) -> None:
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
@@ -88,9 +91,11 @@ class RunFolder:
         with (self.path / HISTORY_FILE).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
 
-    def rewind_history(self, step: int) -> None:
-        """Forget the steps that a resumed run is about to take again."""
+    def rewind_history(self, step: int, validation_due: bool = False) -> None:
+        """Forget the steps that a resumed run is about to take again, and a validation that it will repeat."""
         kept = [record for record in read_history(self.path) if record["step"] <= step]
+        if validation_due:
+            kept = [record for record in kept if record["step"] < step or "val" not in record]
         self.write_text(HISTORY_FILE, "".join(json.dumps(record) + "\n" for record in kept))
 
     def write_metrics(self, metrics: Mapping[str, Any], figures: Mapping[str, Image.Image]) -> None:

@@ -1,33 +1,39 @@
 """The MMEngine runner that every method trains on."""
 
 import json
-import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.dist import barrier, broadcast, get_dist_info, is_main_process, master_only
-from mmengine.registry import HOOKS, RUNNERS
+from mmengine.optim import OptimWrapper
+from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
 
 from mmconsistent import __version__
-from mmconsistent.engine import ema  # noqa: F401  (registers the hook)
 from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint, load_weights, save_checkpoint
 from mmconsistent.engine.config import check_top_level, config_text, plain, plain_settings
-from mmconsistent.engine.distributed import current_device, gather_lists, join_job
-from mmconsistent.engine.interfaces import Evaluation, Evaluator, TaskData, TrainableModel
+from mmconsistent.engine.distributed import current_device, gather_lists, join_job, naming_lost_ranks
+from mmconsistent.engine.hooks import build_hook, uncalled_methods
+from mmconsistent.engine.interfaces import Evaluation, Evaluator, MicroBatch, TaskData, TrainableModel
+from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.loop import LoopSettings, StepLoop
-from mmconsistent.engine.progress import ProgressHook
-from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings, check_settings
+from mmconsistent.engine.progress import MessageHubHook, ProgressHook, SkippedStepsHook
+from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
 from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.stages import plan_stages
+from mmconsistent.engine.stopping import RunStopped, StopRequest
 from mmconsistent.engine.tasks import task_of
+from mmconsistent.engine.tracking import DEFAULT_BACKENDS, build_backends
 from mmconsistent.engine.unreadable import UnreadableImagesHook
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
@@ -37,12 +43,13 @@ from mmconsistent.reports.page import write_report
 class StepRunner(Runner):
     """Trains a config, on one process or many, and writes its run folder.
 
-    From MMEngine it keeps hooks, the logger, the message hub and the registries. Its loop, checkpoints and process
-    set-up are its own, for the reasons in docs/training.md.
+    From MMEngine it keeps hooks, the logger, the visualizer, the message hub and the registries. Its loop,
+    checkpoints and process set-up are its own, for the reasons in docs/training.md.
     """
 
     model: TrainableModel
-    train_loop: StepLoop
+    epoch = 0  # as in MMEngine's loop over iterations, the whole run is one epoch
+    max_epochs = 1
 
     def __init__(self, config: Config, log_level: str = "INFO") -> None:
         check_top_level(config)
@@ -53,12 +60,19 @@ class StepRunner(Runner):
         self.settings = plain_settings(config)
         loop_settings = call_with_settings(LoopSettings, config.train_cfg, "train_cfg")
         self.task = task_of(config.model)
-        self.data: TaskData = build(DATA, config.data)
         self.folder = RunFolder(config.work_dir)
-        if resumed := self._resumed_checkpoint(config, warn=lambda message: None):
-            self.data.pixel_range = resumed.meta.pixel_range
+        self._start_warnings: list[str] = []  # there is no logger yet
+        self._resumed = self._checkpoint_to_resume(config)
+        self._custom_hooks = [build_hook(hook) for hook in config.get("custom_hooks") or []]
+        first_step = self._resumed.meta.step if self._resumed else 0
+        self._backends = build_backends(config.get("vis_backends", DEFAULT_BACKENDS), self.folder.path, first_step)
+        self.data: TaskData = build(DATA, config.data)
+        if self._resumed:
+            self.data.pixel_range = self._resumed.meta.pixel_range
         stages = plan_stages(config, self.data, seed, loop_settings.max_iters)
         self.evaluator: Evaluator = build(EVALUATORS, config.evaluator, data=self.data)
+        self.stop_request = StopRequest()
+        self._validation_due = False
         self.evaluation = Evaluation({})
         self.best: dict[str, float] | None = None  # the step and main score of best.pth
         self._split_hash, self._log_level = self.data.split_hash(), log_level
@@ -69,7 +83,7 @@ class StepRunner(Runner):
             super().__init__(
                 model=config.model,
                 work_dir=str(self.folder.path),
-                custom_hooks=[build(HOOKS, hook) for hook in config.get("custom_hooks", [])],
+                custom_hooks=self._custom_hooks,
                 load_from=config.get("load_from"),
                 resume=bool(config.get("resume")),
                 launcher="pytorch" if get_dist_info()[1] > 1 else "none",
@@ -79,14 +93,7 @@ class StepRunner(Runner):
                 log_level="WARNING" if log_level == "INFO" else log_level,
             )
             self.cfg = config
-            for hook in self.model.required_hooks():
-                if not any(isinstance(other, type(hook)) for other in self.hooks):
-                    self.register_hook(hook)
-            for stage in stages:
-                owner = f"stages.{stage.name}.model"
-                check_settings(self.model.begin_stage, stage.model_settings, owner, given=("data", "resumed"))
-            self.model.check_stages([stage.model_settings for stage in stages])
-            self._train_loop = StepLoop(self, stages, loop_settings)
+            self._train_loop = StepLoop(self.model, self.data, stages, loop_settings, seed)
         except BaseException:
             self.folder.release()
             raise
@@ -96,49 +103,133 @@ class StepRunner(Runner):
         """MMDetection's test script builds a runner as its train script does, and must not claim a run folder."""
         return _TrainOrTest(cfg) if cfg.get("load_from") else cls(cfg)
 
+    @property
+    def train_loop(self) -> StepLoop:
+        return self._train_loop
+
+    @property
+    def iter(self) -> int:
+        return self.train_loop.iter
+
+    @property
+    def max_iters(self) -> int:
+        return self.train_loop.max_iters
+
+    @property
+    def score_names(self) -> list[str]:
+        """The scores that a hook may watch."""
+        return [name for name in (self.evaluator.main_score, *self.task.headline_scores) if name]
+
     def train(self) -> TrainableModel:
-        try:
+        """Hooks get the calls of MMEngine's loop over iterations, in its order."""
+        with ExitStack() as stack:
+            stack.callback(self.folder.release)
+            stack.callback(self._close_backends)
+            stack.enter_context(naming_lost_ranks())
+            stack.enter_context(using_workers(self.train_loop.settings.workers))
+            self.call_hook("before_run")
+            stack.callback(self.call_hook, "after_run")
             self.load_or_resume()
             self._start_recording()
-            self.call_hook("before_run")
             self.call_hook("before_train")
-            try:
-                if self.iter == self.max_iters:  # resumed after the last step: only the results may be missing
-                    self.train_loop.tell_model_of(self.train_loop.stages[-1], resumed=True)
-                    self.evaluation = self._evaluate()
-                self.train_loop.run()
-                self.call_hook("after_train")
-                self._write_results()
-                barrier()
-            finally:
-                self.call_hook("after_run")
-        except RuntimeError as error:
-            if self.world_size == 1 or not re.search(r"by peer|Broken pipe|Connection closed", str(error)):
-                raise
-            raise UserError("Another rank has stopped; see its message. Then run again with --resume.") from error
-        finally:
-            self.folder.release()
+            self.call_hook("before_train_epoch")
+            only_results_missing = self.train_loop.is_finished and not self._validation_due
+            with self.stop_request.listening():
+                for _ in self.steps():
+                    pass
+            self.call_hook("after_train_epoch")
+            self.call_hook("after_train")
+            if only_results_missing:
+                self.evaluation = self._evaluate()
+            self._write_results()
+            barrier()
         return self.model
+
+    def steps(self) -> Generator[list[MicroBatch], None, None]:
+        """Takes the remaining steps one at a time, and yields each one's batch once it is done."""
+        loop = self.train_loop
+        if self._validation_due or loop.is_finished:  # a resumed run is scored in the stage that it stopped in
+            loop.configure_model()
+        if self._validation_due:
+            self._validate(save=True)
+        while not loop.is_finished:
+            loop.begin_stage()
+            self.optim_wrapper = OptimWrapper(loop.updater.optimizer)  # where hooks read the rates
+            self.logger.info(loop.describe_stage())
+            with closing(loop.stage_batches()) as batches:
+                for micro_batches in batches:
+                    self._take_step(micro_batches)
+                    yield micro_batches
+                    if loop.stop_training:
+                        break
+
+    def _take_step(self, micro_batches: list[MicroBatch]) -> None:
+        loop = self.train_loop
+        self.call_hook("before_train_iter", batch_idx=self.iter, data_batch=micro_batches)
+        values, stopping = loop.train_step(micro_batches, self.stop_request.asked)
+        self.call_hook("after_train_iter", batch_idx=self.iter, data_batch=micro_batches, outputs=values)
+        loop.iter += 1
+        self._validation_due = loop.validates_after(self.iter)
+        saves = stopping or loop.is_due(loop.settings.checkpoint_interval, self.iter)
+        if saves:  # before the validation too, so that a failure in it loses nothing
+            self.save_progress()
+        if stopping and not loop.is_finished:
+            barrier()  # a rank that exits early makes the launcher kill rank 0 while it saves
+            raise RunStopped(f"Stopped and saved after step {self.iter}. Run the same command with --resume.")
+        if self._validation_due:
+            self._validate(saves)
+
+    def _validate(self, save: bool) -> None:
+        self._validation_due = False
+        self.val()
+        if save or self.train_loop.stop_training:
+            self.save_progress()
 
     def test(self) -> dict[str, float]:
         raise UserError("Score a checkpoint with `mmconsistent test CONFIG CHECKPOINT`, or tools/dist_test.sh.")
 
     def val(self) -> dict[str, float]:
         """Score the model, and keep it as best.pth if it is the best so far."""
+        self.call_hook("before_val")
+        self.call_hook("before_val_epoch")
         self.evaluation = self._evaluate()
-        self.call_hook("after_val_epoch", metrics=self.evaluation.scores)
         score = self.evaluation.scores.get(self.evaluator.main_score)
-        if score is None or self.best is None or score >= self.best["score"]:
+        is_best = score is None or self.best is None or score >= self.best["score"]
+        if is_best:
             self.best = None if score is None else {"step": self.iter, "score": score}
-            if is_main_process():
-                save_checkpoint(self.folder.best, Checkpoint(self.checkpoint_meta(), self.model.state_dict()))
+        self.call_hook("after_val_epoch", metrics=self.evaluation.scores)
+        self.call_hook("after_val")
+        if is_best and is_main_process():
+            save_checkpoint(self.folder.best, self._checkpoint(self.checkpoint_meta(), with_updater=False))
         return self.evaluation.scores
 
     @master_only
     def save_progress(self) -> None:
-        loop = self.train_loop
-        keep, updater = loop.settings.keep_checkpoints, loop.updater.state_dict()
-        self.folder.save_step(Checkpoint(self.checkpoint_meta(), self.model.state_dict(), updater), keep)
+        checkpoint = self._checkpoint(self.checkpoint_meta(), with_updater=True)
+        self.folder.save_step(checkpoint, self.train_loop.settings.keep_checkpoints)
+
+    @master_only
+    def save_checkpoint(
+        self,
+        out_dir: str,
+        filename: str,
+        file_client_args: Any = None,
+        save_optimizer: bool = True,
+        meta: Mapping[str, Any] | None = None,
+        **_: Any,
+    ) -> None:
+        """MMEngine's call for hooks, which writes our format. As there, ``meta["iter"]`` is the steps done."""
+        own = self.checkpoint_meta()
+        own.step = (meta or {}).get("iter", min(self.iter + 1, self.max_iters))
+        own.validation_due = own.step > self.iter and self.train_loop.validates_after(own.step)
+        Path(out_dir).mkdir(parents=True, exist_ok=True)
+        save_checkpoint(Path(out_dir, filename), self._checkpoint(own, save_optimizer))
+
+    def _checkpoint(self, meta: Meta, with_updater: bool) -> Checkpoint:
+        updater = self.train_loop.updater_state() if with_updater else None
+        stored = Checkpoint(meta, self.model.state_dict(), updater).as_stored()
+        self.call_hook("before_save_checkpoint", checkpoint=stored)
+        return Checkpoint.from_stored(stored)
 
     @master_only
     def warn(self, message: str) -> None:
@@ -165,11 +256,16 @@ class StepRunner(Runner):
             | {name: version(name) for name in ("torch", "torchvision", "timm", "mmengine", "mmdet", "numpy")},
             facts=plain(self.model.facts),
             pixel_range=self.data.pixel_range,
+            validation_due=self._validation_due,
+            stopped_early=self.train_loop.stop_training,
         )
 
     def load_or_resume(self) -> None:
-        if checkpoint := self._resumed_checkpoint(self.cfg, self.logger.warning):
-            self._continue_from(checkpoint)
+        for warning in self._start_warnings:
+            self.logger.warning(warning)
+        if self._resumed is not None:
+            self._continue_from(self._resumed)
+            self._resumed = None  # its tensors are large
             return
         if self._load_from:
             self.model.start_from_source(self._load_from, self.settings["model"])
@@ -178,18 +274,23 @@ class StepRunner(Runner):
         for tensor in self.model.state_dict().values():
             broadcast(tensor)
 
-    def _resumed_checkpoint(self, config: Config, warn: Callable[[str], None]) -> Checkpoint | None:
+    def _checkpoint_to_resume(self, config: Config) -> Checkpoint | None:
         """Our --resume sets ``resume="latest"``. As in MMEngine, ``resume=True`` with ``load_from`` names the file."""
         if config.get("resume") is True and config.get("load_from"):
             return load_checkpoint(config.load_from)
-        return self.folder.latest_checkpoint(warn) if config.get("resume") else None
+        return self.folder.latest_checkpoint(self._start_warnings.append) if config.get("resume") else None
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         saved, loop = checkpoint.meta, self.train_loop
         changes = check_resumable(checkpoint, self.checkpoint_meta(), loop.stages)
-        load_weights(self.model, checkpoint.weights, "The run's checkpoint")
+        stored = checkpoint.as_stored()
+        self.call_hook("after_load_checkpoint", checkpoint=stored)
+        load_weights(self.model, stored["state_dict"], "The run's checkpoint")
         self.model.load_facts(saved.facts)
-        loop.iter, loop.updater_state = saved.step, checkpoint.updater
+        loop.resume(saved.step, checkpoint.updater)
+        # A run that a hook finished stays finished, unless the hooks have changed.
+        loop.stop_training = saved.stopped_early and not any(change.path[0] == "custom_hooks" for change in changes)
+        self._validation_due = saved.validation_due
         self.evaluation = Evaluation(saved.scores, saved.details)
         self.best, self._earlier_seconds = saved.best, saved.seconds
         self.logger.warning(f"Resuming after step {self.iter}." + "".join(f"\n  changed: {line}" for line in changes))
@@ -209,9 +310,24 @@ class StepRunner(Runner):
         # Until here the level hid MMEngine's listing of every hook and parameter.
         for handler in self.logger.handlers:
             handler.setLevel(self._log_level)
-        self.folder.rewind_history(self.iter)
+        self.folder.rewind_history(self.iter, self._validation_due)
         self.folder.write_text("config.py", config_text(self.settings))
         self.logger.info(f"{self.data.describe()} Split {self._split_hash}, seed {self.seed}.")
+        for hook in self._custom_hooks:
+            if names := uncalled_methods(hook):
+                self.logger.warning(f"This runner never calls {type(hook).__name__}'s {', '.join(names)}.")
+        for backend in self._backends:
+            try:
+                backend.add_config(Config(self.settings | {"work_dir": self.work_dir}))
+            except Exception as error:  # each service has errors of its own
+                raise UserError(f"One of vis_backends cannot start: {error}") from error
+
+    def _close_backends(self) -> None:
+        for backend in self._backends:
+            try:
+                backend.close()
+            except Exception as error:
+                self.logger.warning(f"One of vis_backends did not close: {error}")
 
     @torch.no_grad()
     def _evaluate(self) -> Evaluation:
@@ -245,9 +361,16 @@ class StepRunner(Runner):
         return model.to(current_device())
 
     def register_default_hooks(self, hooks: Any = None) -> None:
-        self.register_hook(UnreadableImagesHook())
+        for hook in (SkippedStepsHook(), MessageHubHook(), UnreadableImagesHook()):
+            self.register_hook(hook)
+        for hook in self.model.required_hooks():
+            if not any(isinstance(other, type(hook)) for other in self._custom_hooks):
+                self.register_hook(hook)
         if is_main_process():
             self.register_hook(ProgressHook())
+
+    def build_visualizer(self, visualizer: Any = None) -> Visualizer:
+        return Visualizer.get_instance(self.experiment_name, vis_backends=self._backends)
 
     def dump_config(self) -> None:
         """Written when training starts, once a resumed run is known to fit."""

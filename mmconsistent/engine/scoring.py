@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.config import check_top_level
 from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.registry import DATA, EVALUATORS, build
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.engine.tasks import task_of
@@ -31,5 +32,6 @@ def score_checkpoint(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     data = build(DATA, {**config.data, "classes": checkpoint.meta.classes})
     data.pixel_range = checkpoint.meta.pixel_range
     model = restore_model(checkpoint, config.model).to(current_device())
-    evaluation = build(EVALUATORS, config.evaluator, data=data).evaluate(model)
+    with using_workers(config.train_cfg.get("workers")):
+        evaluation = build(EVALUATORS, config.evaluator, data=data).evaluate(model)
     return {**evaluation.scores, **evaluation.details}

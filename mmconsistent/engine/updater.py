@@ -11,7 +11,8 @@ from mmengine.registry import OPTIMIZERS
 from torch import Tensor, nn
 
 from mmconsistent.engine.distributed import average_over_ranks, current_device
-from mmconsistent.engine.registry import build
+from mmconsistent.engine.parameter_groups import parameter_groups
+from mmconsistent.engine.registry import build, call_with_settings
 from mmconsistent.errors import UserError, suggest
 
 _HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -29,8 +30,11 @@ class Updater:
         dtype: "float16" or "bfloat16". None takes bfloat16 where the GPU has it. A CPU runs float16 as float32.
         loss_scale: The starting scale under float16, which then never grows, or "dynamic".
         max_grad_norm: Clip the global L2 norm to this.
+        clip_grad: MMEngine's spelling of the same, ``dict(max_norm=...)``.
         lr_factors: Multiplies the rate of the parameters whose name contains the key.
         decay_norms_and_biases: Whether weight decay applies to one-dimensional parameters.
+        paramwise_cfg: As in MMEngine. Its factors multiply with the others.
+        layer_decay: Multiplies the rate by this once for each layer between a parameter and its backbone's top.
     """
 
     def __init__(
@@ -43,11 +47,17 @@ class Updater:
         max_grad_norm: float | None = None,
         lr_factors: Mapping[str, float] | None = None,
         decay_norms_and_biases: bool = True,
+        paramwise_cfg: Mapping[str, Any] | None = None,
+        layer_decay: float | None = None,
+        clip_grad: Mapping[str, Any] | None = None,
     ) -> None:
         self.device = current_device()
         self.dtype = _compute_type(type, dtype, self.device)
-        self.max_grad_norm = max_grad_norm
-        groups = _parameter_groups(model, lr_factors or {}, decay_norms_and_biases)
+        _check_loss_scale(loss_scale, type, dtype)
+        self.max_grad_norm = _max_norm(max_grad_norm, clip_grad)
+        groups = parameter_groups(
+            model, optimizer, lr_factors or {}, decay_norms_and_biases, paramwise_cfg, layer_decay
+        )
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         name_of = {parameter: name for name, parameter in model.named_parameters()}
         self.names = [name_of[parameter] for parameter in self.parameters]
@@ -103,6 +113,8 @@ def _compute_type(wrapper: str, dtype: str | None, device: torch.device) -> torc
         raise UserError(f"optim_wrapper.type is 'OptimWrapper' or 'AmpOptimWrapper', not '{wrapper}'.")
     if dtype is not None and dtype not in _HALF_TYPES:
         raise UserError(f"optim_wrapper.dtype cannot be '{dtype}'. {suggest(dtype, _HALF_TYPES)}")
+    if dtype is not None and wrapper == "OptimWrapper":
+        raise UserError(f"optim_wrapper.dtype='{dtype}' needs --amp. For float32, set it to None.")
     if wrapper == "OptimWrapper" or (device.type == "cpu" and dtype != "bfloat16"):
         return torch.float32
     if dtype is None:
@@ -110,16 +122,22 @@ def _compute_type(wrapper: str, dtype: str | None, device: torch.device) -> torc
     return _HALF_TYPES[dtype]
 
 
-def _parameter_groups(model: nn.Module, lr_factors: Mapping[str, float], decay_all: bool) -> list[dict[str, Any]]:
-    named = dict(model.named_parameters())
-    if unused := [key for key in lr_factors if not any(key in name for name in named)]:
-        raise UserError(f"optim_wrapper.lr_factors names '{unused[0]}', which is in no parameter's name.")
-    grouped: dict[tuple[float, bool], list[nn.Parameter]] = {}
-    for name, parameter in named.items():
-        if parameter.requires_grad:
-            factor = math.prod(value for key, value in lr_factors.items() if key in name)
-            grouped.setdefault((factor, decay_all or parameter.ndim > 1), []).append(parameter)
-    return [
-        {"params": parameters, "lr_factor": factor, **({} if decays else {"weight_decay": 0.0})}
-        for (factor, decays), parameters in grouped.items()
-    ]
+def _check_loss_scale(loss_scale: float | str, wrapper: str, dtype: str | None) -> None:
+    if loss_scale == "dynamic":
+        return
+    if not isinstance(loss_scale, int | float) or loss_scale <= 0:
+        raise UserError(f"optim_wrapper.loss_scale is 'dynamic' or a number above 0, not {loss_scale!r}.")
+    if wrapper == "OptimWrapper" or dtype == "bfloat16":
+        raise UserError("optim_wrapper.loss_scale applies only to float16 under --amp. Set it to 'dynamic'.")
+
+
+def _max_norm(max_grad_norm: float | None, clip_grad: Mapping[str, Any] | None) -> float | None:
+    def l2_limit(max_norm: float, norm_type: float = 2) -> float:
+        if norm_type != 2 or max_grad_norm is not None:
+            raise UserError("optim_wrapper.clip_grad takes only norm_type=2, and needs max_grad_norm=None.")
+        return max_norm
+
+    limit = max_grad_norm if clip_grad is None else call_with_settings(l2_limit, clip_grad, "optim_wrapper.clip_grad")
+    if limit is not None and limit <= 0:
+        raise UserError(f"Gradients are clipped to a norm above 0, not {limit}. None switches clipping off.")
+    return limit

@@ -46,7 +46,7 @@ class Cost(NamedTuple):
 def measure_cost(recipe: Config) -> Cost:
     trial, stopwatch = copy.deepcopy(recipe), _Stopwatch()
     scale_schedule(trial, TRIAL_STEPS)  # the same mix of stages and phases as the real run
-    trial.resume = False
+    trial.merge_from_dict({"resume": False, "custom_hooks": [], "vis_backends": []})  # it must leave no trace
     with tempfile.TemporaryDirectory() as trial.work_dir:
         started = time.monotonic()
         runner = StepRunner(trial, log_level="ERROR")

@@ -45,7 +45,7 @@ class Saboteur(Hook):
 
     def send(self, runner, batch, number, to_launcher=False):
         os.kill(os.getppid() if to_launcher else os.getpid(), number)
-        while not runner.train_loop._stop_asked:
+        while not runner.stop_request.asked:
             time.sleep(0.01)
 
     def fill_disk(self, runner, batch):
