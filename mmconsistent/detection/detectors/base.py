@@ -1,8 +1,9 @@
 """What the rest of the package knows about a detector."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -82,6 +83,15 @@ class ClassRows(NamedTuple):
     per_class: int = 1
 
 
+def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Another library's class names, which may repeat. The second "crane" becomes "crane (2)"."""
+    distinct: dict[str, None] = {}
+    for name in map(str, names):
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        distinct[next(free for free in itertools.chain([name], numbered) if free not in distinct)] = None
+    return tuple(distinct)
+
+
 class Detector(ABC):
     """A library's network, with the operations that training, prediction and export need.
 
@@ -98,6 +108,7 @@ class Detector(ABC):
     heeds_ignored = False  # whether ``loss_sums`` leaves a sample's ``ignored_instances`` out of the background
     syncs_in_loss = False  # whether ``loss_sums`` talks to the other ranks, which must then make as many passes
     min_box_side = 0.0  # a final box must be wider and higher than this, in the original's pixels
+    progress = 0.0  # the share of its stage that a student has done, for a loss that changes over training
 
     def __init__(self, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
         self.classes = tuple(classes)
