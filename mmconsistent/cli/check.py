@@ -13,16 +13,31 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="PATH", help="COCO, VOC, YOLO or CSV labels, or a data set's folder")
+    parser.add_argument(
+        "paths", type=Path, nargs="+", metavar="PATH", help="labels, or a data set's folder; several are joined"
+    )
     parser.add_argument("--images", type=Path, metavar="DIR", help="the images (default: the usual places)")
     parser.add_argument("--val", type=Path, metavar="PATH", help="validation labels, if PATH does not hold them")
     parser.add_argument("--unlabeled", type=Path, metavar="DIR", help="a folder of unlabelled images")
+    add_missing_labels(parser)
+    parser.add_argument(
+        "--task", choices=("detection", "classification"), help="where a folder holds both (default: detection)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--sheet",
         type=Path,
         metavar="FILE",
         help="a new .jpg or .png for the contact sheet (default: a temporary file)",
+    )
+
+
+def add_missing_labels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--missing-labels",
+        choices=("auto", "background", "unlabeled"),
+        default="auto",
+        help="what every image without boxes is (default: unlabelled, unless it has empty labels)",
     )
 
 
@@ -34,8 +49,10 @@ def run(args: argparse.Namespace) -> int:
         if args.sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
             raise UserError(f"{args.sheet}: the contact sheet's name must end in .jpg or .png.")
         refuse_existing(args.sheet)
-        _refuse_inside(args.sheet, {args.path, args.images, args.val, args.unlabeled})
-    result = check_path(args.path, args.images, args.val, args.unlabeled)
+        _refuse_inside(args.sheet, {*args.paths, args.images, args.val, args.unlabeled})
+    result = check_path(
+        args.paths, args.images, args.val, args.unlabeled, missing_labels=args.missing_labels, task=args.task
+    )
     sheet = None
     if args.sheet:
         _refuse_inside(args.sheet, _image_folders(result))

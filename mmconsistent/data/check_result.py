@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from textwrap import wrap
@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import MIN_LONG_SIDE, contact_sheet, draw_boxes
+from mmconsistent.data.formats.layout import location
+from mmconsistent.data.formats.source import FORMAT_NAMES, LabelledSet, Reading, Source
 from mmconsistent.data.images import StrPath, UnreadableImage, read_image
+from mmconsistent.data.outputs import save_picture
 from mmconsistent.data.problems import Problem
-
-LabelledSet = DetectionSet | ClassificationSet
 
 SHEET_PICTURES = 16
 _SAME_MESSAGE_LIMIT = 10  # files listed with one message, such as "missing", before the rest are counted
@@ -26,10 +26,29 @@ _CAPTIONED_BOXES = 30  # on a more crowded picture, each class is named once
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where the labels of a split, or of a part of it, were read."""
+
+    split: str
+    path: str
+    format: str
+    are_predictions: bool
+    images: int
+    as_background: int  # of those, the images without labels that were taken to show no object
+
+    @classmethod
+    def of(cls, split: str, source: Source, reading: Reading, are_predictions: bool) -> "Origin":
+        path, name = str(location({None: source})), FORMAT_NAMES[source.kind]
+        return cls(split, path, name, are_predictions, len(reading.labelled), reading.as_background)
+
+
+@dataclass(frozen=True)
 class CheckResult:
     splits: Mapping[str, LabelledSet]  # the training set first; boxes are upright where the image is readable
-    unlabeled: int | None  # how many unlabelled images there are, when they were given
+    unlabeled: int | None  # how many unlabelled images there are for training, if any were given or found
     problems: tuple[Problem, ...]
+    origins: tuple[Origin, ...] = ()
+    not_read: Mapping[str, str] = field(default_factory=dict)  # the reason for each file or folder
 
     @property
     def errors(self) -> list[Problem]:
@@ -44,33 +63,64 @@ class CheckResult:
         return {
             "task": "detection" if self.is_detection else "classification",
             **self._counts(*self.splits.values()),
-            "splits": {name: self._counts(labelled) for name, labelled in self.splits.items()},
+            "splits": {
+                name: {**self._counts(own), "unlabeled": len(own.unlabeled)} for name, own in self.splits.items()
+            },
+            "read": [asdict(origin) for origin in self.origins],
+            "not_read": [{"file": file, "reason": reason} for file, reason in self.not_read.items()],
             "unlabeled": self.unlabeled,
             "problems": [asdict(problem) for problem in self.problems],
         }
 
     def summary(self) -> str:
-        """A table of counts, the problems by file with errors first, and the verdict."""
+        """What was read, a table of counts, the problems by file with errors first, and the verdict."""
         errors, warnings = len(self.errors), len(self.problems) - len(self.errors)
         verdict = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}."
-        blocks = [self._table(), list(self._problem_lines()), [verdict if self.problems else "No problems found."]]
+        blocks = [self._origin_lines(), self._table(), list(self._notes()), list(self._problem_lines())]
+        blocks.append([verdict if self.problems else "No problems found."])
         return "\n\n".join("\n".join(map(_harmless, lines)) for lines in blocks if lines)
 
     def _counts(self, *sets: LabelledSet) -> dict[str, Any]:
         classes: Counter[str] = Counter()
         for labelled in sets:
             classes.update(class_counts(labelled))
-        boxes = {"boxes": classes.total()} if self.is_detection else {}
+        boxes = {"without_boxes": sum(map(without_boxes, sets)), "boxes": classes.total()} if self.is_detection else {}
         return {"images": sum(map(len, sets)), **boxes, "classes": dict(classes)}
+
+    def _origin_lines(self) -> list[str]:
+        lines = [
+            f"Read {'' if own.split == 'all' else own.split + ' from '}{_short_path(own.path)} "
+            f"({own.format}{', predictions of a model' * own.are_predictions})"
+            for own in self.origins
+        ]
+        unread = [f"Not read: {_short_path(file)} ({reason})" for file, reason in self.not_read.items()]
+        if len(unread) > _SAME_MESSAGE_LIMIT:
+            unread[_SAME_MESSAGE_LIMIT:] = [
+                f"Not read: {len(unread) - _SAME_MESSAGE_LIMIT:,} more (`check --json` lists them)"
+            ]
+        return lines + unread
+
+    def _notes(self) -> Iterator[str]:
+        """What became of the images without labels."""
+        for name, labelled in self.splits.items():
+            if count := sum(origin.as_background for origin in self.origins if origin.split == name):
+                yield f"{name}: images without labels are taken to show no object ({count:,})."
+            if labelled.unlabeled:
+                use = "are left out of the scores" if name in ("val", "test") else "count as unlabelled"
+                advice = " If they show no object, add --missing-labels background." * self.is_detection
+                yield f"{name}: images without labels {use} ({len(labelled.unlabeled):,}).{advice}"
 
     def _table(self) -> list[str]:
         counts = [self._counts(labelled) for labelled in self.splits.values()]
         rows = [["", *self.splits]]
-        rows += [[key, *(f"{count[key]:,}" for count in counts)] for key in ("images", "boxes") if key in counts[0]]
+        titles = {"images": "labelled images", "without_boxes": "  without boxes", "boxes": "boxes"}
+        rows += [[titles[key], *(f"{count[key]:,}" for count in counts)] for key in titles if key in counts[0]]
         for name in self._counts(*self.splits.values())["classes"]:
             rows.append([f"  {name}", *(f"{count['classes'].get(name, 0):,}" for count in counts)])
-        if self.unlabeled is not None:
-            rows.append(["unlabelled images", f"{self.unlabeled:,}"])
+        unlabeled = [len(labelled.unlabeled) for labelled in self.splits.values()]
+        rows.append(
+            ["unlabelled images", *(f"{count:,}" for count in [self.unlabeled or unlabeled[0], *unlabeled[1:]])]
+        )
         width = max(len(row[0]) for row in rows)
         return [row[0].ljust(width) + "".join(cell.rjust(11) for cell in row[1:]) for row in rows]
 
@@ -92,12 +142,16 @@ def class_counts(labelled: LabelledSet) -> dict[str, int]:
     return dict(zip(labelled.classes, counts.tolist(), strict=True))
 
 
+def without_boxes(labelled: LabelledSet) -> int:
+    return int((np.diff(labelled.offsets) == 0).sum()) if isinstance(labelled, DetectionSet) else 0
+
+
 def write_contact_sheet(result: CheckResult, path: StrPath) -> bool:
     """Draws images that have problems, then examples of each class. Returns False when no image is readable."""
     tiles = list(islice(_tiles(result), SHEET_PICTURES))
     if tiles:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        contact_sheet([picture for picture, _ in tiles], [caption for _, caption in tiles]).save(path)
+        save_picture(contact_sheet([picture for picture, _ in tiles], [caption for _, caption in tiles]), Path(path))
     return bool(tiles)
 
 

@@ -3,67 +3,107 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from mmconsistent.data.check_result import CheckResult, LabelledSet, class_counts, write_contact_sheet
+from mmconsistent.data.accounting import account_for
+from mmconsistent.data.check_result import CheckResult, Origin, class_counts, without_boxes, write_contact_sheet
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet, box_areas
 from mmconsistent.data.duplicates import decoded_ahead, match_copies, thumbnail
-from mmconsistent.data.formats import Paths, as_paths, choose_source, read_source
-from mmconsistent.data.formats.files import absolute, children
-from mmconsistent.data.formats.layout import Source, Task, find_sources
-from mmconsistent.data.frames import FRAME_TOLERANCE
-from mmconsistent.data.images import IMAGE_SUFFIXES, PathList, StrPath, UnreadableImage, find_images
-from mmconsistent.data.problems import FaultyLabels, Problem
+from mmconsistent.data.formats import Paths, as_paths, images_if_needed, join_sets, source_of
+from mmconsistent.data.formats.files import SPLITS, absolute
+from mmconsistent.data.formats.layout import Layout, find_layout
+from mmconsistent.data.formats.locate import images_beside
+from mmconsistent.data.formats.reading import AS_FORMAT_1, read_part
+from mmconsistent.data.formats.rivals import compare_rivals
+from mmconsistent.data.formats.source import LabelledSet, Reading, Source, Task
+from mmconsistent.data.frames import FRAME_TOLERANCE, frame_is_unknown
+from mmconsistent.data.images import PathList, StrPath, UnreadableImage, find_images, read_header, unread_parts
+from mmconsistent.data.problems import Problem
 from mmconsistent.errors import UserError
 
 __all__ = ["CheckResult", "Problem", "check_path", "check_sets", "write_contact_sheet"]
+
+_UNKNOWN_FRAME = (
+    "the photo has an EXIF rotation, and its labels do not say whether the labelling tool applied it; the boxes are "
+    "read on the upright photo. If they miss their objects on the contact sheet, remove the photo's orientation tag"
+)
+
+
+class _Part(NamedTuple):
+    name: str  # of the split
+    layout: Layout
+    source: Source
+    images: Path | None
 
 
 def check_path(
     path: Paths,
     images: StrPath | None = None,
-    val: StrPath | None = None,
-    unlabeled: StrPath | None = None,
+    val: Paths | None = None,
+    unlabeled: Paths | None = None,
     *,
     missing_labels: str = "auto",
     task: Task | None = None,
 ) -> CheckResult:
-    """Reads and checks every split at a path. Records that cannot be read are listed, and the rest is checked."""
-    found_at = [find_sources(one, task) for one in as_paths(path)]
-    unsplit = "all" if val is None and all(None in own for own in found_at) else "train"
-    sources = defaultdict(list)
-    for own in found_at:
-        for split, source in own.items():
-            sources[split or unsplit].append(source)
-    if val is not None:
-        task = next(iter(sources.values()))[0].task
-        sources["val"] = [choose_source(val, "val" if "val" in find_sources(absolute(val), task) else None, task)]
-        if sources["val"][0].task != task:
-            raise UserError(f"{val} holds {sources['val'][0].task} labels, but {path} holds {task} labels.")
-    unlabeled_paths = None if unlabeled is None else find_images(unlabeled)
-    splits: dict[str, LabelledSet] = {}
-    faults: list[Problem] = []
-    for name, own_sources in sources.items():
-        is_separate = name == "val" and val is not None  # its images may have their own place
-        parts = []
-        for source in own_sources:
-            options = (missing_labels, name in ("val", "test"))
-            part, own_faults = _read_what_can_be(source, None if is_separate else images, *options)
-            if is_separate and images is not None and not any(Path(image).is_file() for image in part.paths):
-                part, own_faults = _read_what_can_be(source, images, *options)
-            parts.append(part)
-            faults += own_faults
-        splits[name] = parts[0] if len(parts) == 1 else type(parts[0]).join(parts)
-    result = check_sets(splits, unlabeled_paths)
-    # When nothing could be read, the faults are the whole story.
-    found = [] if faults and not any(map(len, splits.values())) else result.problems
-    return replace(result, problems=(*faults, *found, *_unlisted_images(splits, unlabeled_paths)))
+    """Reads and checks every split at a path, or of several joined. Unreadable records are listed, and left out."""
+    layouts = {one: find_layout(one, task) for one in as_paths(path)}
+    parts = _parts(layouts, images, as_paths(val or []))
+    problems: list[Problem] = []
+    for layout in layouts.values():
+        if layout.doubt and task != "classification":
+            raise UserError(layout.doubt + " If the folders are the classes, add --task classification." * (not task))
+    for part in {id(part.layout): part for part in parts if missing_labels != AS_FORMAT_1}.values():
+        problems += compare_rivals(part.layout, part.images)
+    pool = PathList(image for one in as_paths(unlabeled) for image in find_images(one)) if unlabeled else None
+
+    by_split, origins, read = defaultdict(list), [], set(pool or ())
+    for name, layout, source, folder in parts:
+        reading = read_part(layout, source, folder, missing_labels, is_scored=name in ("val", "test"))
+        by_split[name].append(reading.labelled)
+        origins.append(Origin.of(name, source, reading, layout.is_prediction))
+        problems += [*reading.findings.problems, *reading.findings.disputes, *_unknown_frames(reading)]
+        read.update(map(str, reading.files), reading.labelled.paths, reading.labelled.unlabeled)
+    splits = {name: join_sets(sets) for name, sets in by_split.items()}
+    result = check_sets(splits, pool)
+    if any(map(len, splits.values())) or all(problem.severity == "warning" for problem in problems):
+        problems += result.problems  # when nothing could be read, the faults are the whole story
+    if missing_labels == "auto":
+        problems += _mostly_background(splits)
+    problems += _unlisted_images(splits, read)
+    read.update(problem.file for problem in problems)
+    not_read: dict[str, str] = {}
+    for one, layout in layouts.items():
+        reasons, warnings = account_for(one, layout, read)
+        not_read |= reasons
+        problems += warnings
+    return replace(result, problems=tuple(dict.fromkeys(problems)), origins=tuple(origins), not_read=not_read)
+
+
+def _parts(layouts: Mapping[Path, Layout], images: StrPath | None, val: list[Path]) -> list[_Part]:
+    (path, first), *_ = layouts.items()
+    unsplit = "all" if not val and all(None in layout.sources for layout in layouts.values()) else "train"
+    parts = []
+    for layout in layouts.values():
+        for split, source in layout.sources.items():
+            folder = images_if_needed(source, images) if len(layouts) > 1 else images and absolute(images)
+            if split != "val" or not val:
+                parts.append(_Part(split or unsplit, layout, source, folder or None))
+    val_layouts = {one: find_layout(one, first.task) for one in val}
+    for one, layout in val_layouts.items():
+        source = source_of(layout, "val" if "val" in layout.sources else None, one)
+        parts.append(_Part("val", layout, source, images_if_needed(source, images)))
+    for one, layout in (*layouts.items(), *val_layouts.items()):
+        if layout.task != first.task:
+            raise UserError(f"{one} holds {layout.task} labels, but {path} holds {first.task} labels.")
+    return sorted(parts, key=lambda part: ("all", *SPLITS).index(part.name))
 
 
 def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = None) -> CheckResult:
@@ -71,7 +111,7 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
     problems: list[Problem] = []
     upright: dict[str, LabelledSet] = {}
     for name, labelled in sorted(splits.items(), key=lambda item: item[0] != "train"):
-        problems += unreadable_images(labelled.paths)
+        problems += [*unreadable_images(labelled.paths), *_partly_read_images(labelled.paths)]
         if isinstance(labelled, DetectionSet):
             stated = labelled
             labelled, frame_problems = stated.upright_where_possible()
@@ -79,18 +119,12 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
         problems += _repeated_images(labelled)
         upright[name] = labelled
     problems += [*_class_problems(upright), *_overlaps(upright)]
-    if unlabeled is not None:
-        problems += _unlabeled_problems(unlabeled, upright)
-    return CheckResult(upright, None if unlabeled is None else len(unlabeled), tuple(dict.fromkeys(problems)))
-
-
-def _read_what_can_be(
-    source: Source, images: StrPath | None, missing_labels: str, validation: bool
-) -> tuple[LabelledSet, Sequence[Problem]]:
-    try:
-        return read_source(source, images, missing_labels, validation), ()
-    except FaultyLabels as error:
-        return error.readable, error.problems
+    if unlabeled is not None and not unlabeled:
+        problems.append(Problem("warning", "unlabeled", "there are no images"))
+    own = next(iter(upright.values())).unlabeled if next(iter(upright)) not in ("val", "test") else ()
+    if pool := PathList(dict.fromkeys([*own, *(unlabeled or ())])):
+        problems += _unlabeled_problems(pool, upright)
+    return CheckResult(upright, len(pool) if pool or unlabeled is not None else None, tuple(dict.fromkeys(problems)))
 
 
 def unreadable_images(paths: PathList) -> Iterator[Problem]:
@@ -99,6 +133,37 @@ def unreadable_images(paths: PathList) -> Iterator[Problem]:
             thumbnail(path)
         except UnreadableImage as error:
             yield Problem("error", path, error.reason)
+
+
+def _partly_read_images(paths: PathList) -> Iterator[Problem]:
+    for path in paths:
+        with suppress(UnreadableImage):
+            if message := unread_parts(path):
+                yield Problem("warning", path, message)
+
+
+def _unknown_frames(reading: Reading) -> Iterator[Problem]:
+    if isinstance(labelled := reading.labelled, DetectionSet):
+        for index in np.flatnonzero(np.diff(labelled.offsets)).tolist():
+            size = labelled.sizes[index].tolist()
+            with suppress(UnreadableImage):
+                header = read_header(labelled.paths[index])
+                if header.orientation > 1 and (
+                    not reading.states_sizes or frame_is_unknown(labelled.boxes[labelled.span(index)], size, header)
+                ):
+                    yield Problem("warning", labelled.paths[index], _UNKNOWN_FRAME)
+
+
+def _mostly_background(splits: Mapping[str, LabelledSet]) -> Iterator[Problem]:
+    for name, labelled in splits.items():
+        if isinstance(labelled, DetectionSet) and len(labelled) / 2 < (count := without_boxes(labelled)) < len(
+            labelled
+        ):
+            message = (
+                f"{count:,} of {len(labelled):,} images are labelled as showing no object. Tools export images that "
+                "nobody has opened in the same way; if these are such, add --missing-labels unlabeled"
+            )
+            yield Problem("warning", name, message)
 
 
 def _changed_frames(stated: DetectionSet, upright: DetectionSet) -> Iterator[Problem]:
@@ -176,17 +241,17 @@ def _copies(paths: PathList, name: str, others: PathList, other_name: str) -> It
 
 
 def _unlabeled_problems(unlabeled: PathList, splits: Mapping[str, LabelledSet]) -> Iterator[Problem]:
-    if not unlabeled:
-        yield Problem("warning", "unlabeled", "there are no images")
     yield from (replace(problem, severity="warning") for problem in unreadable_images(unlabeled))
     for name in list(splits)[1:]:
         yield from _copies(unlabeled, "unlabelled", splits[name].paths, name)
 
 
-def _unlisted_images(splits: Mapping[str, LabelledSet], unlabeled: PathList | None) -> Iterator[Problem]:
-    labelled = {path for part in splits.values() for path in part.paths}
-    known = labelled.union(unlabeled or ())
-    for folder in sorted({Path(path).parent for path in labelled}):
-        if unlisted := [image.name for image in children(folder, *IMAGE_SUFFIXES) if str(image) not in known]:
-            message = f"the labels leave out {len(unlisted)} of the images here, such as {unlisted[0]}"
-            yield Problem("warning", str(folder), message)
+def _unlisted_images(splits: Mapping[str, LabelledSet], known: set[str]) -> Iterator[Problem]:
+    by_folder = defaultdict(list)
+    for image in images_beside(path for part in splits.values() for path in part.paths):
+        if image not in known:
+            by_folder[Path(image).parent].append(Path(image).name)
+    for folder, names in by_folder.items():
+        yield Problem(
+            "warning", str(folder), f"the labels leave out {len(names):,} of the images here, such as {names[0]}"
+        )

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil, floor
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmconsistent.data.class_names import relabel
+from mmconsistent.data.class_names import joined_classes, relabel
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import PathList, as_positions, image_size, read_image
 from mmconsistent.data.pixel_range import PixelRange
@@ -23,6 +23,7 @@ class ClassificationSet:
     paths: PathList
     labels: np.ndarray  # (N,) int64, from 0
     crops: np.ndarray | None = None  # (N, 4) x1, y1, x2, y2 in the upright, full-size image
+    unlabeled: PathList = field(default_factory=PathList)  # further images, which lie among these and have no labels
     pixel_range: PixelRange = None  # black and white in its deep images
 
     @classmethod
@@ -36,11 +37,13 @@ class ClassificationSet:
     @classmethod
     def join(cls, parts: Sequence["ClassificationSet"]) -> "ClassificationSet":
         """All the parts' samples. Classes match by name. The parts are all whole images, or all crops."""
-        classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
+        classes = joined_classes([part.classes for part in parts])
         labels = np.concatenate([part.with_classes(classes).labels for part in parts])
         crops = [part.crops for part in parts if part.crops is not None]
         paths = PathList(path for part in parts for path in part.paths)
-        return cls(classes, paths, labels, np.concatenate(crops) if crops else None)
+        labelled = set(paths)
+        unlabeled = PathList(dict.fromkeys(path for part in parts for path in part.unlabeled if path not in labelled))
+        return cls(classes, paths, labels, np.concatenate(crops) if crops else None, unlabeled)
 
     def without_repeats(self) -> "ClassificationSet":
         """Whole images that are here several times, kept once. They must have one class."""

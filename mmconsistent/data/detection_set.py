@@ -93,7 +93,7 @@ class DetectionSet:
         for index, path in enumerate(map(os.path.realpath, joined.paths)):
             if part_of[first := holder.setdefault(path, index)] == part_of[index]:
                 continue
-            if counts[first] and counts[index] and not joined.subset([first]).agrees_with(joined.subset([index])):
+            if counts[first] and counts[index] and not joined.same_objects(first, joined, index):
                 raise UserError(
                     f"{joined.paths[index]}: sets {part_of[first] + 1} and {part_of[index] + 1} give this image "
                     "different boxes. Remove it from one of them."
@@ -140,18 +140,32 @@ class DetectionSet:
             labels=relabel(self.labels, self.classes, classes),
         )
 
-    def agrees_with(self, other: "DetectionSet") -> bool:
-        """Whether the images, taken in order, have the same objects to within the rounding of label files."""
-        if not np.array_equal(self.offsets, other.offsets):
+    def with_unlabeled_as_background(self) -> "DetectionSet":
+        """The unlabelled images follow the others, as images without objects."""
+        added = len(self.unlabeled)
+        return replace(
+            self,
+            paths=PathList([*self.paths, *self.unlabeled]),
+            image_ids=np.concatenate([self.image_ids, self.image_ids.max(initial=0) + 1 + np.arange(added)]),
+            sizes=np.concatenate([self.sizes, np.zeros((added, 2), np.int64)]),
+            offsets=np.pad(self.offsets, (0, added), mode="edge"),
+            unlabeled=PathList(),
+        )
+
+    def same_objects(self, index: int, other: "DetectionSet", other_index: int) -> bool:
+        """Whether an image here and one in another set have the same boxes, to within the rounding of label files."""
+        ours, theirs = self.span(index), other.span(other_index)
+        boxes, other_boxes = self.boxes[ours], other.boxes[theirs]
+        if len(boxes) != len(other_boxes):
             return False
-        ours, theirs = self.upright_where_possible()[0], other.upright_where_possible()[0]
-        names, other_names = np.array(self.classes)[self.labels], np.array(other.classes)[other.labels]
-        for span in map(self.span, range(len(self))):
-            distances = np.abs(ours.boxes[span, None] - theirs.boxes[span]).max(axis=2, initial=0)  # (K, K)
-            matches = (distances <= 2 * FRAME_TOLERANCE) & (names[span, None] == other_names[span])
-            if not (matches.any(axis=0).all() and matches.any(axis=1).all()):
-                return False
-        return True
+        if (self.sizes[index] != other.sizes[other_index]).any():
+            boxes = self.subset([index]).upright_where_possible()[0].boxes
+            other_boxes = other.subset([other_index]).upright_where_possible()[0].boxes
+        names = np.array([self.classes[label] for label in self.labels[ours]])
+        other_names = np.array([other.classes[label] for label in other.labels[theirs]])
+        distances = np.abs(boxes[:, None] - other_boxes).max(axis=2)  # (K, K)
+        matches = (distances <= 2 * FRAME_TOLERANCE) & (names[:, None] == other_names)
+        return bool(matches.any(axis=0).all() and matches.any(axis=1).all())
 
     def without_empty_boxes(self) -> "DetectionSet":
         """Drops boxes that cover no part of their image. All images stay."""

@@ -10,9 +10,10 @@ import numpy as np
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import choose_source, read_detection
-from mmconsistent.data.formats.coco import Id, as_id, parse_coco
+from mmconsistent.data.formats.coco import Id, as_id
 from mmconsistent.data.formats.files import MAX_DATA_SET_BYTES, absolute, read_json, read_text
-from mmconsistent.data.images import StrPath
+from mmconsistent.data.images import PathList, StrPath
+from mmconsistent.data.outputs import folder_written_atomically
 from mmconsistent.data.splits import draw_fold, split_hash
 from mmconsistent.data.writers import coco_document, refuse_existing, relative_to_file, write_json
 from mmconsistent.errors import UserError, suggest
@@ -36,14 +37,18 @@ def write_fold(
     protocol: str = "reference",
     protocol_file: StrPath | None = None,
     images: StrPath | None = None,
+    missing_labels: str = "auto",
 ) -> Fold:
-    """Writes ``labeled.json`` and ``unlabeled.json`` into ``out``. A COCO file's records are kept as they are."""
+    """Writes ``labeled.json`` and ``unlabeled.json`` into ``out``. A COCO file's records are kept as they are.
+
+    Images that have no labels are in no draw, and go to ``unlabeled.json``.
+    """
     _check_options(protocol, percent, protocol_file)
     labeled_file, unlabeled_file = absolute(out) / "labeled.json", absolute(out) / "unlabeled.json"
     refuse_existing(labeled_file)
     refuse_existing(unlabeled_file)
-    document, detections = _read(annotations, images, labeled_file)
-    ids = [as_id(record.get("id", record.get("file_name"))) for record in document["images"]]
+    document, detections = _read(annotations, images, missing_labels, labeled_file)
+    ids = [as_id(record.get("id", record.get("file_name"))) for record in document["images"][: len(detections)]]
 
     pool = np.arange(len(detections))
     if protocol_file is None:
@@ -54,15 +59,16 @@ def write_fold(
         pool = np.unique(detections.owners[~detections.crowd])
         by_id = pool[np.argsort(detections.image_ids[pool])]
         labeled = np.sort(by_id[_unbiased_teacher_positions(Path(protocol_file), percent or 0, fold, len(pool))])
-    unlabeled = np.setdiff1d(pool, labeled)
+    unlabeled = np.concatenate([np.setdiff1d(pool, labeled), np.arange(len(detections), len(document["images"]))])
 
     labeled_ids = {ids[position] for position in labeled}
     kept = [record for record in document.get("annotations") or [] if as_id(record["image_id"]) in labeled_ids]
-    for file, positions, records in ((labeled_file, labeled, kept), (unlabeled_file, unlabeled, [])):
-        write_json(file, {**document, "images": [document["images"][i] for i in positions], "annotations": records})
-    return Fold(
-        len(labeled), len(unlabeled), split_hash(detections.subset(labeled), detections.paths.subset(unlabeled))
-    )
+    with folder_written_atomically(absolute(out)) as folder:
+        for file, positions, records in ((labeled_file, labeled, kept), (unlabeled_file, unlabeled, [])):
+            listed = [document["images"][position] for position in positions]
+            write_json(folder / file.name, {**document, "images": listed, "annotations": records})
+    paths = PathList([*detections.paths, *detections.unlabeled])
+    return Fold(len(labeled), len(unlabeled), split_hash(detections.subset(labeled), paths.subset(unlabeled)))
 
 
 def _check_options(protocol: str, percent: float | None, protocol_file: StrPath | None) -> None:
@@ -77,19 +83,22 @@ def _check_options(protocol: str, percent: float | None, protocol_file: StrPath 
         raise UserError(f"The {protocol} protocol needs --percent.")
 
 
-def _read(annotations: StrPath, images: StrPath | None, out: Path) -> tuple[dict[str, Any], DetectionSet]:
-    """A COCO document whose ``info.image_root`` leads from ``out`` to the images, and its set."""
-    source = choose_source(annotations, None, "detection")
-    if source.kind == "coco":
-        document = read_json(source.path)
-        detections = parse_coco(document, source.path, None if images is None else absolute(images))
-    else:
-        document, detections = None, read_detection(annotations, images)
+def _read(
+    annotations: StrPath, images: StrPath | None, missing_labels: str, out: Path
+) -> tuple[dict[str, Any], DetectionSet]:
+    """A COCO document whose ``info.image_root`` leads from ``out`` to the images, and its set.
+
+    The document lists the set's images, and then its unlabelled ones.
+    """
+    detections = read_detection(annotations, images, missing_labels=missing_labels)
     if not len(detections):
         raise UserError(f"{annotations}: there are no images to split.")
-    if document is None:
-        root = Path(os.path.commonpath([Path(path).parent for path in detections.paths]))
-        return coco_document(detections, None, out, root), detections
+    source = choose_source(annotations, None, "detection")
+    if source.kind != "coco" or missing_labels != "auto":
+        whole = detections.with_unlabeled_as_background()
+        root = Path(os.path.commonpath([Path(path).parent for path in whole.paths]))
+        return coco_document(whole, None, out, root), detections
+    document = read_json(source.path)  # the published protocols divide the images that the file lists
     first, name = detections.paths[0], str(document["images"][0].get("file_name")).replace("\\", "/")
     root = Path(first.removesuffix(name)) if first.endswith(f"/{name}") else Path(first).parent
     info = document["info"] if isinstance(document.get("info"), dict) else {}

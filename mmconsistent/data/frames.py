@@ -1,5 +1,7 @@
 """Moving boxes from the frame in which they were drawn to the upright, full-size picture."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mmconsistent.data.images import ImageHeader
@@ -36,6 +38,13 @@ def boxes_to_upright(boxes: np.ndarray, stated_size: tuple[int, int], header: Im
     if header.orientation in (7, 8):
         boxes[:, [1, 3]] = upright[1] - boxes[:, [3, 1]]
     return boxes, growth
+
+
+def frame_is_unknown(boxes: np.ndarray, stated_size: Sequence[int], header: ImageHeader) -> bool:
+    """Whether the boxes could as well have been drawn on the stored pixels as on the upright picture."""
+    if min(stated_size) <= 0:
+        return _fit(boxes, header.stored_size) and _fit(boxes, header.upright_size)
+    return _same_aspect(header.stored_size, header.upright_size)
 
 
 def _fit(boxes: np.ndarray, size: tuple[int, int]) -> bool:

@@ -68,3 +68,23 @@ def voc(filename="a.jpg", name="cat", box=(4, 6, 24, 16), extra=""):
 
 def names_of(labelled):
     return [labelled.classes[label] for label in labelled.labels]
+
+
+def labelme(image="a.jpg", shapes=None, **more):
+    shapes = [("cat", "rectangle", [[24, 16], [4, 6]])] if shapes is None else shapes
+    listed = [dict(zip(("label", "shape_type", "points", "group_id"), shape, strict=False)) for shape in shapes]
+    return {"flags": {}, "shapes": listed, "imagePath": image, "imageHeight": 48, "imageWidth": 64, **more}
+
+
+def tree(root, files):
+    """Writes a folder from a mapping of paths to contents. ``None`` stands for a photo, each another one."""
+    for seed, (name, content) in enumerate(files.items()):
+        photo(root / name, seed=seed) if content is None else write(root / name, content)
+    return root
+
+
+def stems(paths):
+    return [Path(path).stem for path in paths]
+
+
+YOLO_CAT = f"0 {14 / 64} {11 / 48} {20 / 64} {10 / 48}"  # the box of `coco`, `voc` and `labelme`

@@ -60,7 +60,7 @@ def test_all_problems_at_once(data, capsys, tmp_path):
     photo(tmp_path / "pool/leak.jpg", seed=101)
     write(tmp_path / "pool/broken.jpg", "text")
     status, report = check(capsys, data, "--unlabeled", tmp_path / "pool", "--sheet", tmp_path / "sheet.png")
-    assert (status, (tmp_path / "sheet.png").is_file()) == (1, True)
+    assert (status, (tmp_path / "sheet.png").is_file(), report["unlabeled"]) == (1, True, 3)
     expected = [
         ("train.json", "error", "image_id 99"),
         ("train0.png", "warning", "is empty"),
@@ -71,7 +71,6 @@ def test_all_problems_at_once(data, capsys, tmp_path):
         ("train5.png", "error", "truncated"),
         ("train6.png", "warning", "also in val"),
         ("train7.png", "warning", "128x96"),
-        ("train", "warning", "extra.png"),
         ("val", "error", "'eel'"),
         ("val", "warning", "no boxes of 'dog'"),
         ("leak.jpg", "warning", "also in val"),

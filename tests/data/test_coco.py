@@ -156,7 +156,7 @@ def test_a_choice_of_files_is_never_guessed(tmp_path):
     write(tmp_path / "labels.json", coco(["t.jpg"]))
     assert read_detection(tmp_path).paths[0].endswith("t.jpg")
     write(tmp_path / "old.json", coco())
-    with pytest.raises(UserError, match=r"labels\.json.*old\.json"):
+    with pytest.raises(UserError, match=r"(?s)labels\.json.*old\.json"):
         read_detection(tmp_path)
 
 

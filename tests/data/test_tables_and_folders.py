@@ -62,7 +62,7 @@ def test_kaggle_layout(tmp_path):
     assert list(read_classification(splits, split="val").paths) == [str(images[1])]
     assert (has_split(splits, "val"), has_split(tmp_path, "val")) == (True, False)
     with pytest.raises(UserError, match=r"(?s)line 2: label '4' is not in the label map.*line 3: a row needs"):
-        read_classification(write(tmp_path / "train.csv", "image_id,label\n001.jpg,4\n002.jpg,\n"))
+        read_classification(write(tmp_path / "train.csv", "image_id,label\n001.jpg,4\n,2\n"))
     with pytest.raises(UserError, match="line 2: the split 'trian'"):
         read_classification(write(splits, "image,label,split\n001,2,trian\n"))
 

@@ -22,7 +22,7 @@ def test_voc_tree_and_its_lists(tmp_path):
     assert (len(read_detection(tree, split="val")), has_split(tree, "test")) == (1, False)
     assert len(read_detection(tree / "ImageSets/Main/trainval.txt").upright()) == 3
     assert len(read_detection(tree / "Annotations/a.xml").upright()) == 1
-    with pytest.raises(UserError, match="'gone', which has no XML"):
+    with pytest.raises(UserError, match="'gone', but there is no such image"):
         read_detection(write(tree / "ImageSets/Main/mine.txt", "a\ngone"))
 
 
@@ -48,7 +48,7 @@ def test_xml_in_split_folders(tmp_path, labels, images):
     ("content", "message"),
     [
         ('<!DOCTYPE a [<!ENTITY a "x"><!ENTITY b "&a;&a;">]><annotation>&b;</annotation>', "entity"),
-        ("<annotations><version>1.1</version></annotations>", "CVAT.*COCO 1.0"),
+        ("<annotations><version>1.1</version></annotations>", "lists no images"),
         ("<html/>", "not Pascal VOC"),
         ("<annotation>", "not valid XML"),
         (voc(box=(1, 2, "3,5", 4)), "object 1: '3,5' is not a number"),
@@ -62,8 +62,6 @@ def test_bad_xml_is_refused(tmp_path, content, message):
 
 def test_real_voc():
     assert [len(read_detection(real("bccd"), split=split).boxes) for split in ("train", "val")] == [2805, 1138]
-    with pytest.raises(UserError, match=r"COCO 1\.0"):
-        read_detection(real("annotation-samples") / "cvat_voc100.cvat.xml")
 
 
 @pytest.mark.parametrize(
@@ -112,8 +110,8 @@ def test_bad_yolo_lines(yolo, line, message):
 
 def test_yolo_labels_without_an_image_are_not_lost(yolo, tmp_path):
     write(tmp_path / "labels/b.txt", YOLO_LINE)
-    with pytest.raises(UserError, match=r"b\.jpg: the image is missing"):
-        yolo(YOLO_LINE).upright()
+    with pytest.raises(UserError, match=r"b\.txt: no image has this label"):
+        yolo(YOLO_LINE)
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,34 @@
 """Reading labels in the formats and layouts that tools write.
 
-``path`` is a label file or a data set's folder. ``images`` is the folder of the images; the usual places are searched
-when it is ``None``. ``split`` is "train", "val" or "test"; ``None`` takes the training part, or everything where
-there are no splits.
+``path`` is a label file or a data set's folder, or a list of them, which are joined by class name. ``images`` is the
+folder of the images; the usual places are searched when it is ``None``. ``split`` is "train", "val" or "test";
+``None`` takes the training part, or everything where there are no splits.
+
+``layout.py`` finds the labels, ``rivals.py`` compares them with the other candidates, and ``reading.py`` reads a part.
 """
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.formats.box_csv import read_box_csv
-from mmconsistent.data.formats.class_folders import read_class_folders
-from mmconsistent.data.formats.coco import read_coco
-from mmconsistent.data.formats.files import absolute, split_in, split_named
-from mmconsistent.data.formats.label_csv import read_label_csv
-from mmconsistent.data.formats.layout import Source, Task, find_sources
-from mmconsistent.data.formats.locate import split_folder
-from mmconsistent.data.formats.voc import read_voc
-from mmconsistent.data.formats.yolo import read_yolo, read_yolo_without_yaml
+from mmconsistent.data.formats.files import absolute
+from mmconsistent.data.formats.layout import Layout, find_layout
+from mmconsistent.data.formats.reading import AS_FORMAT_1, read_part, read_source
+from mmconsistent.data.formats.rivals import compare_rivals
+from mmconsistent.data.formats.source import LabelledSet, Source, Task
 from mmconsistent.data.images import StrPath
+from mmconsistent.data.problems import FaultyLabels
 from mmconsistent.errors import UserError
 
 Paths = StrPath | Sequence[StrPath]
-MISSING_LABELS = ("auto", "unlabeled", "background", "format-1")
+
+_WRONG_TASK = {
+    "detection": "it has a class for each image, but detection needs boxes",
+    "classification": "it has boxes, but classification needs a CSV of labels or a folder per class",
+}
 
 
 def read_detection(
@@ -35,49 +39,38 @@ def read_detection(
     missing_labels: str = "auto",
     validation: bool = False,
 ) -> DetectionSet:
-    """Reads boxes in any format. Line two sets up with ``with_classes``."""
-    parts = []
-    for source in _chosen(path, split, "detection"):
-        part = read_source(source, images, missing_labels, validation or split in ("val", "test"))
-        if not isinstance(part, DetectionSet):
-            raise UserError(f"{source.path}: it has a class for each image, but detection needs boxes.")
-        parts.append(part)
-    return DetectionSet.join(parts)
+    """The labelled images and their boxes; the others are in ``unlabeled``. Line two sets up with ``with_classes``.
+
+    Args:
+        missing_labels: "background" or "unlabeled" makes that of every image without boxes.
+        validation: Whether the set is to be scored, which the splits "val" and "test" always are.
+    """
+    return DetectionSet.join(_read(path, images, split, "detection", missing_labels, validation))
 
 
-def read_classification(path: Paths, images: StrPath | None = None, *, split: str | None = None) -> ClassificationSet:
-    """Reads a Kaggle-style CSV or a folder per class."""
-    parts = []
-    for source in _chosen(path, split, "classification"):
-        if not isinstance(part := read_source(source, images), ClassificationSet):
-            raise UserError(
-                f"{source.path}: it has boxes, but classification needs a CSV of labels or a folder per class."
-            )
-        parts.append(part)
-    return parts[0] if len(parts) == 1 else ClassificationSet.join(parts).without_repeats()
+def read_classification(
+    path: Paths, images: StrPath | None = None, *, split: str | None = None, missing_labels: str = "auto"
+) -> ClassificationSet:
+    """The images that have a class; the others are in ``unlabeled``."""
+    joined = join_sets(_read(path, images, split, "classification", missing_labels, False))
+    assert isinstance(joined, ClassificationSet)
+    return joined
 
 
-def has_split(path: Paths, split: str) -> bool:
-    return any(split in find_sources(one) for one in as_paths(path))
-
-
-def as_paths(path: Paths) -> list[Path]:
-    return list(dict.fromkeys(map(absolute, [path] if isinstance(path, str | os.PathLike) else path)))
-
-
-def _chosen(path: Paths, split: str | None, task: Task) -> list[Source]:
-    paths = as_paths(path)
-    if len(paths) > 1 and split in ("val", "test"):
-        paths = [one for one in paths if has_split(one, split)] or paths
-    return [choose_source(one, split, task) for one in paths]
+def has_split(path: Paths, split: str, task: Task | None = None) -> bool:
+    return any(split in find_layout(one, task).sources for one in as_paths(path))
 
 
 def detect_task(path: StrPath) -> Task:
-    return next(iter(find_sources(absolute(path)).values())).task
+    return find_layout(absolute(path), None).task
 
 
 def choose_source(path: StrPath, split: str | None, task: Task | None = None) -> Source:
-    sources = find_sources(absolute(path), task)
+    return source_of(find_layout(absolute(path), task), split, path)
+
+
+def source_of(layout: Layout, split: str | None, path: StrPath) -> Source:
+    sources = layout.sources
     if split in sources:
         return sources[split]
     if split is None or (split == "train" and None in sources):
@@ -85,29 +78,43 @@ def choose_source(path: StrPath, split: str | None, task: Task | None = None) ->
     raise UserError(f"{path}: there is no '{split}' part. Its parts: {', '.join(filter(None, sources)) or 'none'}.")
 
 
-def read_source(
-    source: Source, images: StrPath | None = None, missing_labels: str = "auto", validation: bool = False
-) -> DetectionSet | ClassificationSet:
-    if missing_labels not in MISSING_LABELS:
-        raise UserError(f"missing_labels is 'auto', 'unlabeled' or 'background', not {missing_labels!r}.")
-    missing = missing_labels if missing_labels != "auto" else "validation" if validation else "unlabeled"
-    if images is not None and not Path(images).is_dir():
-        raise UserError(f"{images}: no such folder.")
-    folder = None if images is None else absolute(images)
-    if folder and source.kind in ("coco", "voc"):
-        folder = split_folder(folder, split_in(source.path.stem) or split_named(source.path.parent.name))
-    match source.kind:
-        case "coco":
-            return read_coco(source.path, folder)
-        case "voc":
-            return read_voc(source.path, folder)
-        case "yolo":
-            return read_yolo(source.path, folder, source.split or "train", missing)
-        case "yolo without yaml":
-            return read_yolo_without_yaml(source.path, folder, missing)
-        case "box csv":
-            return read_box_csv(source.path, folder, source.split)
-        case "label csv":
-            return read_label_csv(source.path, folder, source.split)
-        case "class folders":
-            return read_class_folders(source.path)
+def as_paths(path: Paths) -> list[Path]:
+    return list(dict.fromkeys(map(absolute, [path] if isinstance(path, str | os.PathLike) else path)))
+
+
+def images_if_needed(source: Source, images: StrPath | None) -> Path | None:
+    """For a set among several: its images lie in their own usual place, or else in ``images``."""
+    try:
+        is_needed = images and not any(Path(image).is_file() for image in read_source(source).labelled.paths)
+    except UserError:
+        is_needed = True
+    return absolute(images) if images and is_needed else None
+
+
+def join_sets(parts: Sequence[Any]) -> LabelledSet:
+    if isinstance(parts[0], DetectionSet):
+        return DetectionSet.join(parts)
+    return parts[0] if len(parts) == 1 else ClassificationSet.join(parts).without_repeats()
+
+
+def _read(
+    path: Paths, images: StrPath | None, split: str | None, task: Task, missing_labels: str, validation: bool
+) -> list[Any]:
+    layouts = {one: find_layout(one, task) for one in as_paths(path)}
+    are_several, is_scored = len(layouts) > 1, split in ("val", "test")
+    if is_scored:
+        layouts = {one: layout for one, layout in layouts.items() if split in layout.sources} or layouts
+    parts = []
+    for one, layout in layouts.items():
+        if layout.task != task:
+            raise UserError(layout.doubt or f"{one}: {_WRONG_TASK[task]}.")
+        source = source_of(layout, split, one)
+        folder = images_if_needed(source, images) if are_several else None if images is None else absolute(images)
+        if missing_labels != AS_FORMAT_1:
+            compare_rivals(layout, folder)
+        reading = read_part(layout, source, folder, missing_labels, validation or is_scored)
+        problems = [*reading.findings.problems, *reading.findings.disputes]
+        if errors := [problem for problem in problems if problem.severity == "error"]:
+            raise FaultyLabels(errors, reading.labelled)
+        parts.append(reading.labelled)
+    return parts

@@ -1,17 +1,16 @@
 """A CSV with a row per box. A row without coordinates is an image without objects."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.files import flag
-from mmconsistent.data.formats.label_csv import name_classes
+from mmconsistent.data.formats.label_csv import label_map_file, name_classes
 from mmconsistent.data.formats.locate import locate_images, usual_folders
-from mmconsistent.data.formats.rows import BoxRows, frame_for_fractions
+from mmconsistent.data.formats.records import Record, gather
+from mmconsistent.data.formats.shapes import stated_rotation
+from mmconsistent.data.formats.source import Findings, Reading
 from mmconsistent.data.formats.table import LABEL_COLUMNS, Table, read_table
 from mmconsistent.errors import UserError
 
@@ -47,7 +46,7 @@ def box_columns(table: Table) -> BoxColumns | None:
     return None
 
 
-def read_box_csv(path: Path, images: Path | None = None, split: str | None = None) -> DetectionSet:
+def read_box_csv(path: Path, images: Path | None = None, split: str | None = None) -> Reading:
     table = read_table(path)
     if (layout := box_columns(table)) is None:
         raise UserError(f"{path}: no box columns among {', '.join(table.header)}. Call them xmin, ymin, xmax, ymax.")
@@ -68,31 +67,35 @@ def read_box_csv(path: Path, images: Path | None = None, split: str | None = Non
                 f"{', '.join(sorted(unknown))}, or add one."
             )
 
-    rows = BoxRows()
-    position_of: dict[str, int] = {}
-    sizes: dict[int, tuple[int, int]] = {}
+    findings = Findings()
+    records: dict[str, Record] = {}
+    angle_column = table.column(("rotation", "angle"))
     for line, cells in table.by_split()[split]:
         try:
             if not cells[image_column]:
                 raise ValueError("the image's name is empty; repeat it in every row")
-            position = position_of.setdefault(cells[image_column], len(position_of))
+            record = records.setdefault(cells[image_column], Record(path, cells[image_column]))
             width, height = (0 if c is None else round(table.number(cells[c] or "0")) for c in size_columns)
-            if min(width, height) > 0 and sizes.setdefault(position, (width, height)) != (width, height):
-                raise ValueError("the image's width and height differ from those in an earlier row")
+            if min(width, height) > 0:
+                if record.size not in ((0, 0), (width, height)):
+                    raise ValueError("the image's width and height differ from those in an earlier row")
+                record.size = width, height
             if (box := _box(table, layout, cells)) is None:
                 continue
+            if angle_column is not None and stated_rotation(cells[angle_column].replace(",", ".")):
+                raise ValueError(
+                    "the box is turned, but a table does not say in which unit or about which point; give upright "
+                    f"boxes without the '{table.header[angle_column]}' column"
+                )
             if label_column is not None and cells[label_column] not in class_of:
                 raise ValueError(f"the label '{cells[label_column]}' is empty or not in the label map")
             name = _ONLY_CLASS if label_column is None else class_of[cells[label_column]]
-            rows.add(position, name, box, crowd_column is not None and flag(cells[crowd_column]))
+            record.add(name, box, crowd_column is not None and flag(cells[crowd_column]))
         except ValueError as error:
-            rows.fault(path, error, f"line {line}")
-
-    paths = locate_images(list(position_of), images, usual_folders(path, split))
-    if rows.boxes and np.max(rows.boxes) < 1.5:  # no object ends within the first pixel: these are fractions
-        sizes = {position: sizes.get(position) or frame_for_fractions(image) for position, image in enumerate(paths)}
-        rows.boxes = (np.array(rows.boxes) * np.tile([sizes[owner] for owner in rows.owners], 2)).tolist()
-    return rows.finish(paths, [sizes.get(position, (0, 0)) for position in range(len(paths))], classes)
+            findings.fault(path, error, f"line {line}")
+    paths = locate_images(list(records), images, usual_folders(path, split))
+    reading = gather(list(records.values()), paths, findings, classes=classes)
+    return replace(reading, files=[path, *filter(None, [label_map_file(path)])])
 
 
 def _box(table: Table, layout: BoxColumns, cells: list[str]) -> tuple[float, float, float, float] | None:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from mmconsistent.data.detection_set import DetectionSet, box_areas
-from mmconsistent.data.formats.files import clean_name, coordinate, flag, read_json
-from mmconsistent.data.formats.locate import locate_images, usual_folders
-from mmconsistent.data.problems import FaultyLabels, Problem
+from mmconsistent.data.formats.files import clean_name, coordinate, flag, objects_in, read_json
+from mmconsistent.data.formats.locate import images_beside, locate_images, usual_folders
+from mmconsistent.data.formats.records import stated_size
+from mmconsistent.data.formats.shapes import around_turned, in_fractions, stated_rotation, to_pixels
+from mmconsistent.data.formats.source import Findings, Reading
 from mmconsistent.errors import UserError
 
 Record = dict[str, Any]
@@ -21,22 +23,9 @@ _PLACEHOLDER_NAMES = ("background", "ignore")
 _AMBIGUOUS = -1  # the position of an id that several images claim
 
 
-def looks_like_coco(path: Path) -> bool:
-    """Whether a JSON file has COCO's keys near its start or end; quick on a file of any size."""
-    window = 2**16
-    with path.open("rb") as file:
-        head = file.read(window)
-        file.seek(max(path.stat().st_size - window, 0))
-        ends = head + file.read(window)
-    return re.search(rb'"(images|annotations|categories)"\s*:\s*\[', ends) is not None
-
-
-def read_coco(path: Path, images: Path | None = None) -> DetectionSet:
-    return parse_coco(read_json(path, _without_mask), path, images)
-
-
-def parse_coco(document: Any, path: Path, images: Path | None = None) -> DetectionSet:
-    """The set in a COCO document that was read from ``path``. Its images are those of the document, in order."""
+def read_coco(path: Path, images: Path | None = None) -> Reading:
+    """The set's images are those of the file, in order."""
+    document = read_json(path, _without_mask)
     if not isinstance(document, dict) or "images" not in document:
         raise UserError(f"{path}: not a COCO data set; it has no 'images' list. Export the labels as COCO JSON.")
     image_records, annotations, categories = (
@@ -53,30 +42,38 @@ def parse_coco(document: Any, path: Path, images: Path | None = None) -> Detecti
     classes = list(dict.fromkeys(class_of.values()))
     label_of = {category_id: classes.index(name) for category_id, name in class_of.items()}
 
-    rows, problems = array("d"), []
+    rows, findings = array("d"), Findings()
     for number, record in enumerate(annotations, 1):
         try:
             rows.extend(_row(record, position_of, label_of))
         except ValueError as error:
-            problems.append(Problem("error", str(path), f"annotation {number} (id {record.get('id')}): {error}"))
-    table = np.array(rows, np.float64).reshape(-1, 8)
-    boxes = np.hstack([table[:, 4:6], table[:, 4:6] + table[:, 6:]])
+            findings.fault(path, error, f"annotation {number} (id {record.get('id')})")
+    table = np.array(rows, np.float64).reshape(-1, 9)
+    owners, boxes = table[:, 0].astype(np.int64), np.hstack([table[:, 5:7], table[:, 5:7] + table[:, 7:]])
+    paths = locate_images(names, images, _stated_folder(document, path) + usual_folders(path))
+    stated = np.array([_size(record, path) for record in image_records], np.int64).reshape(-1, 2)
+    are_fractions = in_fractions(boxes, owners)
+    if _seem_centred(table[are_fractions, 5:]):
+        findings.fault(path, "its boxes are in fractions and seem to give centres; write [left, top, width, height]")
+    boxes, sizes = to_pixels(boxes, owners, are_fractions, paths, stated)
+    for row in np.flatnonzero(table[:, 4]):
+        boxes[row] = around_turned(boxes[row].tolist(), table[row, 4])
     first_id_of = {name: category_id for category_id, name in reversed(class_of.items())}
     result = DetectionSet.build(
         classes=classes,
         category_ids=_usable_ids([first_id_of[name] for name in classes]),
-        paths=locate_images(names, images, _stated_folder(document, path) + usual_folders(path)),
+        paths=paths,
         image_ids=_usable_ids(image_ids),
-        sizes=[_size(record, path) for record in image_records],
-        owners=table[:, 0],
+        sizes=sizes,
+        owners=owners,
         labels=table[:, 1],
         crowd=table[:, 2],
         areas=_plausible_areas(table[:, 3], boxes),
         boxes=boxes,
     )
-    if problems:
-        raise FaultyLabels(problems, result)
-    return result
+    # Our own files hold a chosen part of their folder.
+    neighbours = [] if _stated_folder(document, path) else images_beside(result.paths)
+    return Reading(result, findings, [path], neighbours=neighbours, states_sizes=np.array_equal(sizes, stated))
 
 
 def as_id(value: Any) -> Id:
@@ -88,18 +85,18 @@ def as_id(value: Any) -> Id:
 
 
 def _without_mask(record: Record) -> Record:
-    if record.get("bbox"):
-        record.pop("segmentation", None)  # masks are most of a file; dropping them while parsing saves gigabytes
+    if record.get("bbox") and record.get("segmentation"):
+        record["segmentation"] = True  # masks are most of a file; dropping them while parsing saves gigabytes
     return record
 
 
 def _records(document: Record, key: str, path: Path) -> list[Record]:
     if key not in document and (misspelt := [other for other in document if other.strip().lower() in (key, key[:-1])]):
         raise UserError(f"{path}: COCO spells the key '{misspelt[0]}' as '{key}'.")
-    records = document.get(key) or []
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise UserError(f"{path}: '{key}' must be a list of objects.")
-    return records
+    try:
+        return objects_in(document, key)
+    except ValueError as error:
+        raise UserError(f"{path}: {error}.") from None
 
 
 def _file_name(record: Record, path: Path) -> str:
@@ -111,10 +108,9 @@ def _file_name(record: Record, path: Path) -> str:
 
 def _size(record: Record, path: Path) -> tuple[int, int]:
     try:
-        width, height = (round(coordinate(record.get(side) or 0)) for side in ("width", "height"))
+        return stated_size(record.get("width"), record.get("height"))
     except ValueError as error:
         raise UserError(f"{path}: the size of the image with id {record.get('id')}: {error}.") from None
-    return (width, height) if min(width, height) > 0 else (0, 0)
 
 
 def _classes_by_id(categories: list[Record], used_ids: set[Id], path: Path) -> dict[Id, str]:
@@ -135,7 +131,7 @@ def _classes_by_id(categories: list[Record], used_ids: set[Id], path: Path) -> d
 
 
 def _row(record: Record, position_of: dict[Id, int], label_of: dict[Id, int]) -> tuple[float, ...]:
-    """Image position, label, crowd, stated area, x, y, width, height."""
+    """Image position, label, crowd, stated area, rotation, x, y, width, height."""
     image_id, category_id = as_id(record.get("image_id")), as_id(record.get("category_id"))
     if image_id not in position_of:
         raise ValueError(f"its image_id {image_id} is not in 'images'")
@@ -151,7 +147,16 @@ def _row(record: Record, position_of: dict[Id, int], label_of: dict[Id, int]) ->
     except ValueError:
         area = 0
     is_crowd = flag(record.get("iscrowd")) or flag(record.get("ignore"))  # converters write VOC's difficult as ignore
-    return position_of[image_id], label_of[category_id], is_crowd, area, *map(coordinate, box)
+    # CVAT writes a rectangle as it was before it was turned. The box of a mask is final.
+    attributes = record.get("attributes") if not record.get("segmentation") else None
+    rotation = stated_rotation(attributes.get("rotation")) if isinstance(attributes, dict) else 0
+    return position_of[image_id], label_of[category_id], is_crowd, area, rotation, *map(coordinate, box)
+
+
+def _seem_centred(fractions: np.ndarray) -> bool:
+    """Whether x, y, width, height (M, 4) leave the image from the top left, but fit it as YOLO's centres."""
+    points, sides = fractions[:, :2], fractions[:, 2:]
+    return bool((points + sides > 1.02).any() and (np.abs(points - 0.5) + sides / 2 < 0.51).all())
 
 
 def _box_around(polygons: Any) -> list[float] | None:

@@ -7,14 +7,22 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import fromstring
 
 from mmconsistent.data.images import StrPath, is_hidden
+from mmconsistent.data.outputs import is_output_folder
 from mmconsistent.errors import UserError
 
 MIB = 2**20
 MAX_DATA_SET_BYTES = 2048 * MIB  # a JSON, CSV or list that covers a whole data set; LVIS's is about half of this
-MAX_RECORD_BYTES = 16 * MIB  # an XML or YOLO file for one image, or a YAML file
+MAX_DOCUMENT_BYTES = 256 * MIB  # CVAT's XML, which takes ten times that in memory, or LabelMe's JSON with its image
+MAX_RECORD_BYTES = 16 * MIB  # a VOC or YOLO file for one image
 MAX_COORDINATE = 1e9  # far beyond any image, and safe in float32
+_END_BYTES = 2**16
+_YOLO_LINE = re.compile(rb"^[ \t]*\d[\d.]*([ \t]+-?[\d.][\d.eE+-]*){4}", re.MULTILINE)
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
@@ -52,14 +60,54 @@ def read_lines(path: Path, limit: int = MAX_DATA_SET_BYTES) -> list[str]:
     return [stripped for line in read_text(path, limit).splitlines() if (stripped := line.strip())]
 
 
-def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    content = read_bytes(path, MAX_DATA_SET_BYTES)
+def read_json(
+    path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None, limit: int = MAX_DATA_SET_BYTES
+) -> Any:
+    content = read_bytes(path, limit)
     try:
         return json.loads(content, object_hook=object_hook)
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON ({error}).") from None
+
+
+def read_xml(path: Path, limit: int) -> Element:
+    """The root, with all tags in lower case and without namespaces."""
+    content = read_bytes(path, limit)
+    try:
+        root = fromstring(content)
+    except DefusedXmlException:
+        raise UserError(f"{path}: XML entity declarations are refused; remove the <!DOCTYPE> part") from None
+    except (ParseError, LookupError, ValueError) as error:
+        raise UserError(f"{path}: not valid XML in UTF-8 or a declared encoding ({error})") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
+
+
+def file_ends(path: Path) -> bytes:
+    """The start and the end of a file, to look for ASCII words in. Nothing for a broken link."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        ends = file.read(_END_BYTES)
+        if len(ends) == _END_BYTES:
+            file.seek(max(path.stat().st_size - _END_BYTES, _END_BYTES))
+            ends += file.read(_END_BYTES)
+    return ends.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
+
+
+def has_yolo_line(path: Path) -> bool:
+    return _YOLO_LINE.search(file_ends(path)) is not None
+
+
+def objects_in(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """A JSON object's list of objects; absent means none."""
+    objects = record.get(key) or []
+    if not isinstance(objects, list) or not all(isinstance(entry, dict) for entry in objects):
+        raise ValueError(f"'{key}' must be a list of objects")
+    return objects
 
 
 def coordinate(value: Any) -> float:
@@ -96,7 +144,17 @@ def sorted_names(names: Iterable[str]) -> list[str]:
 
 
 def children(folder: Path, *suffixes: str) -> list[Path]:
-    """The visible files with one of these suffixes, or the visible folders when none is given. Sorted."""
+    """The visible files with one of these suffixes, or else the visible folders that are not our own output. Sorted."""
+    return [child for child in _visible(folder, suffixes) if suffixes or not is_output_folder(child)]
+
+
+def output_folders(folder: Path, depth: int = 2) -> list[Path]:
+    """The folders of our own output, as far down as users put them."""
+    deeper = [found for child in children(folder) for found in output_folders(child, depth - 1)] if depth > 1 else []
+    return [*filter(is_output_folder, _visible(folder, ())), *deeper]
+
+
+def _visible(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if not folder.is_dir() or not os.access(folder, os.R_OK):
         return []
     with os.scandir(folder) as entries:

@@ -1,42 +1,37 @@
 """Kaggle-style classification: a CSV with a row per image, and perhaps a JSON file that names the numbers."""
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats.coco import as_id
 from mmconsistent.data.formats.files import children, clean_name, read_json, sorted_names
 from mmconsistent.data.formats.locate import locate_images, usual_folders
+from mmconsistent.data.formats.records import Record, gather
+from mmconsistent.data.formats.source import Findings, Reading
 from mmconsistent.data.formats.table import LABEL_COLUMNS, Table, read_table
-from mmconsistent.data.images import PathList
-from mmconsistent.data.problems import FaultyLabels, Problem
 from mmconsistent.errors import UserError
 
 
-def read_label_csv(path: Path, images: Path | None = None, split: str | None = None) -> ClassificationSet:
+def read_label_csv(path: Path, images: Path | None = None, split: str | None = None) -> Reading:
+    """A row without a label is an unlabelled image."""
     table = read_table(path)
     image_column, column = table.image_column, label_column(table)
     if column is None:
         raise UserError(f"{path}: no label column among {', '.join(table.header)}. Call it 'label'.")
+    if any(cells[column].startswith(("[{", '{"')) for _, cells in table.rows):
+        raise UserError(f"{path}: its labels are JSON, as in Label Studio's CSV. Export the project as JSON instead.")
     classes, class_of = name_classes(path, {cells[column] for _, cells in table.rows} - {""})
-    label_of = {name: label for label, name in enumerate(classes)}
-    names, labels, problems = [], [], []
+    findings, records = Findings(), []
     for line, cells in table.by_split()[split]:
-        if cells[image_column] and cells[column] in class_of:
-            names.append(cells[image_column])
-            labels.append(label_of[class_of[cells[column]]])
-        elif cells[image_column] and cells[column]:
-            problems.append(
-                Problem("error", str(path), f"line {line}: label '{cells[column]}' is not in the label map")
-            )
+        if not cells[image_column]:
+            findings.fault(path, "a row needs an image", f"line {line}")
+        elif cells[column] and cells[column] not in class_of:
+            findings.fault(path, f"label '{cells[column]}' is not in the label map", f"line {line}")
         else:
-            problems.append(Problem("error", str(path), f"line {line}: a row needs an image and a label"))
-    paths = PathList(locate_images(names, images, usual_folders(path, split)))
-    result = ClassificationSet(tuple(classes), paths, np.array(labels, np.int64))
-    if problems:
-        raise FaultyLabels(problems, result)
-    return result
+            records.append(Record(path, cells[image_column], tags=[class_of[cells[column]]] if cells[column] else []))
+    paths = locate_images([record.image for record in records], images, usual_folders(path, split))
+    reading = gather(records, paths, findings, "classification", classes)
+    return replace(reading, files=[path, *filter(None, [label_map_file(path)])])
 
 
 def label_column(table: Table) -> int | None:
@@ -57,10 +52,13 @@ def name_classes(path: Path, values: set[str]) -> tuple[list[str], dict[str, str
     return classes, {value: name_of[as_id(value)] for value in values if as_id(value) in name_of}
 
 
-def _label_map(path: Path) -> dict[int, str]:
+def label_map_file(path: Path) -> Path | None:
     folders = [path.parent, *([path.parent.parent] if "label" in path.parent.name.lower() else [])]
-    file = next((file for folder in folders for file in children(folder, ".json") if file.match("label*map*")), None)
-    if file is None:
+    return next((file for folder in folders for file in children(folder, ".json") if file.match("label*map*")), None)
+
+
+def _label_map(path: Path) -> dict[int, str]:
+    if (file := label_map_file(path)) is None:
         return {}
     document = read_json(file)
     entries = document.items() if isinstance(document, dict) else []

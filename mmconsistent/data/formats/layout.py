@@ -1,188 +1,304 @@
-"""Working out what a path holds: its format, its task and its splits."""
+"""Finding the labels at a path.
 
-import re
+There is one rule. Every way to read the folder is a candidate. Predictions and the other task's labels count only
+where there is nothing else. The first candidate is read, and ``rivals.py`` stops the command if another one differs.
+"""
+
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
-from mmconsistent.data.formats import voc, yolo
 from mmconsistent.data.formats.box_csv import box_columns
-from mmconsistent.data.formats.class_folders import class_names
-from mmconsistent.data.formats.coco import looks_like_coco
-from mmconsistent.data.formats.files import SPLITS, children, split_in, split_named, subfolder
-from mmconsistent.data.formats.label_csv import label_column
-from mmconsistent.data.formats.table import read_table
+from mmconsistent.data.formats.class_folders import class_folder_sources, class_names
+from mmconsistent.data.formats.class_lists import is_class_list
+from mmconsistent.data.formats.cvat import cvat_sources
+from mmconsistent.data.formats.data_file import data_file_sources, finds_its_images
+from mmconsistent.data.formats.files import SPLITS, children, file_ends, output_folders, split_in, split_named
+from mmconsistent.data.formats.label_csv import label_column, name_classes
+from mmconsistent.data.formats.label_studio import label_studio_sources
+from mmconsistent.data.formats.per_image_layout import image_set_tree, is_image_list, per_image_sets, single_file
+from mmconsistent.data.formats.places import home, place, split_of
+from mmconsistent.data.formats.source import FORMAT_NAMES, Kind, Source, Sources, Task
+from mmconsistent.data.formats.survey import PER_IMAGE_SUFFIXES, Survey, is_prediction, kind_of
+from mmconsistent.data.formats.table import LABEL_COLUMNS, read_table
 from mmconsistent.errors import UserError
 
-Task = Literal["detection", "classification"]
-Kind = Literal["coco", "voc", "yolo", "yolo without yaml", "box csv", "label csv", "class folders"]
-
-_NOT_LABELS = re.compile(r"captions|person_keypoints|image_info|panoptic|stuff|unlabel|.*submission", re.IGNORECASE)
-_MAX_WRAPPERS = 8  # a folder with more subfolders is no mere wrapper around a data set
+_FORMATS = "COCO JSON, Pascal VOC, YOLO, Darknet, LabelMe, Label Studio JSON, CVAT XML, a CSV file or class folders"
+_DOCUMENTS: tuple[Kind, ...] = ("coco", "cvat", "label studio", "label csv")  # one file for many images
 
 
 @dataclass(frozen=True)
-class Source:
-    kind: Kind
-    path: Path
-    split: str | None = None  # the part to take from a file that holds several
+class Layout:
+    sources: Sources
+    rivals: list[Sources] = field(default_factory=list)  # other labels for the same task
+    others: list[Sources] = field(default_factory=list)  # all that are not read, the rivals among them
+    passed_over: dict[Path, str] = field(default_factory=dict)  # labels that do not count, and why
+    # The labels of other splits that may share an image folder with these; None where they cannot be known.
+    siblings: list[Source] | None = field(default_factory=list)
+    is_prediction: bool = False
+    doubt: str | None = None  # why class folders may be no classes
 
     @property
     def task(self) -> Task:
-        return "classification" if self.kind in ("label csv", "class folders") else "detection"
+        return _first(self.sources).task
 
 
-Sources = dict[str | None, Source]  # by split; a data set without splits has the one key None
-
-
-def find_sources(path: Path, task: Task | None = None) -> Sources:
-    """The labels at a path. ``task`` decides where a folder has both class folders and boxes."""
+def find_layout(path: Path, task: Task | None = None) -> Layout:
+    """``task`` decides where a folder has both boxes and classes; without it, boxes come first."""
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
-    sources = _in_folder(path, task) if path.is_dir() else _in_file(path)
-    if not sources:
-        for file in children(path, ".csv", ".tsv"):
-            _in_table(file)  # raises what is wrong with it
-        raise UserError(
-            f"{path}: no labels found. Expected COCO JSON, Pascal VOC XML, a YOLO data.yaml, a CSV file, or a folder "
-            "of images per class."
-        )
-    return {split: sources[split] for split in (*SPLITS, None) if split in sources}
+    layout = _in_folder(Survey(path), task) if path.is_dir() else _named_file(path)
+    return replace(
+        layout, sources={split: layout.sources[split] for split in (*SPLITS, None) if split in layout.sources}
+    )
 
 
-def _in_file(path: Path) -> Sources:
-    match path.suffix.lower():
-        case ".json":
-            return {None: Source("coco", path)}
-        case ".xml":
-            return {None: Source("voc", path)}
-        case ".yaml" | ".yml":
-            return {split: Source("yolo", path, split) for split in yolo.yolo_splits(path)}
-        case ".csv" | ".tsv":
-            return _in_table(path)
-        case ".txt":
-            is_image_set = "imagesets" in (path.parent.name.lower(), path.parent.parent.name.lower())
-            return {None: Source("voc" if is_image_set else "yolo without yaml", path)}
-    raise UserError(f"{path}: not a label file that can be read. Use .json (COCO), .xml (VOC), .yaml (YOLO) or .csv.")
+def location(sources: Sources) -> Path:
+    """The path by which a user knows these labels."""
+    source = sources.get("train") or _first(sources)
+    files = [file for own in sources.values() for file in own.label_files] if source.path.is_dir() else []
+    return Path(os.path.commonpath({file.parent for file in files})) if files else source.path
 
 
-def _in_table(path: Path) -> Sources:
+def _first(sources: Sources) -> Source:
+    return next(iter(sources.values()))
+
+
+def _named_file(path: Path) -> Layout:
+    suffix, kind = path.suffix.lower(), kind_of(path)
+    if is_class_list(path):
+        survey = Survey(path.parent)
+        return _choose(survey, _per_image(survey, ["yolo"]) or _per_image(survey.label_files_outside(), ["yolo"]), None)
+    if suffix in (".yaml", ".yml", ".data"):
+        return Layout(data_file_sources(path))
+    if suffix == ".txt":
+        return _named_list(path) if is_image_list(path) else Layout({None: single_file("yolo", path)})
+    if kind == "labelme" or (suffix == ".xml" and kind != "cvat"):
+        return Layout({None: single_file(kind or "voc", path)})
+    if suffix not in (".json", ".xml", ".csv", ".tsv"):
+        advice = "Unpack it, and give the folder" if suffix in (".zip", ".tar", ".gz") else f"Use {_FORMATS}"
+        raise UserError(f"{path}: not a label file that can be read. {advice}.")
+    if not (sources := _in_document(path, kind or "coco")):
+        raise UserError(f"{path}: no task in it has been annotated.")
+    return Layout(sources, siblings=_siblings(path), is_prediction=is_prediction(path))
+
+
+def _named_list(path: Path) -> Layout:
+    tree = image_set_tree(path)
+    in_own_folder = path.parent.name.lower() in ("splits", "split", "lists")
+    survey = Survey(tree or (path.parent.parent if in_own_folder else path.parent))
+    found = _per_image(survey, ["voc"] if tree else PER_IMAGE_SUFFIXES)
+    if not found:
+        raise UserError(f"{path}: it lists images, but there are no label files for them in {survey.folder}.")
+    kind = _first(found[0]).kind
+    files = tuple(survey.label_files(kind))
+    whole = replace(_first(found[0]), split=None, label_files=files, images=tuple(survey.reachable_images))
+    others = [file for file in children(path.parent, ".txt") if file != path and split_named(file.stem)]
+    return Layout({None: replace(whole, path=path)}, siblings=[replace(whole, path=file) for file in others])
+
+
+def _siblings(path: Path) -> list[Source] | None:
+    siblings: list[Source] = []
+    for file in children(path.parent, path.suffix.lower()):
+        if file != path and (kind := kind_of(file)) in _DOCUMENTS and not is_prediction(file):
+            if file.name.endswith("label_next.csv"):
+                continue
+            if not _has_plain_name(file):
+                return None
+            try:
+                siblings += _in_document(file, kind).values()
+            except UserError:
+                return None
+    return siblings
+
+
+def _in_document(path: Path, kind: Kind) -> Sources:
+    if kind == "cvat":
+        return cvat_sources(path)
+    if kind == "label studio":
+        return label_studio_sources(path)
+    if kind == "coco":
+        return {None: Source("coco", path)}
     table = read_table(path)
-    kind: Kind = "box csv" if box_columns(table) else "label csv"
-    if kind == "label csv" and label_column(table) is None:
+    if box_columns(table):
+        return {split: Source("box csv", path, split) for split in table.by_split()}
+    if label_column(table) is None:
         raise UserError(f"{path}: no label column among {', '.join(table.header)}. Call it 'label'.")
-    return {split: Source(kind, path, split) for split in table.by_split()}
+    return {split: Source("label csv", path, split, "classification") for split in table.by_split()}
 
 
-def _in_folder(folder: Path, task: Task | None) -> Sources:
-    if task == "classification":
-        return _tables(folder) or _class_folders(folder) or _in_folder(folder, None)
-    return _structured(folder) or _wrapped(folder) or _loose_files(folder) or _class_folders(folder)
+def _in_folder(survey: Survey, task: Task | None) -> Layout:
+    """Lists the candidates."""
+    labels, predictions, faults = _documents(survey)
+    data_files = [*survey.by_kind["data.yaml"], *survey.by_kind["obj.data"]]
+    at_top = [file for file in survey.by_kind["data.yaml"] if file.parent == survey.folder]
+    data_files = [file for file in data_files if finds_its_images(file)] or at_top
+    labels += map(data_file_sources, data_files)
+    for sources in _per_image(survey, PER_IMAGE_SUFFIXES, data_files):
+        (predictions if _is_predicted_tree(sources) else labels).append(sources)
+    if not labels:
+        labels = _per_image(survey.label_files_outside(), PER_IMAGE_SUFFIXES)
+    if task == "classification" or not any(_first(sources).task == "detection" for sources in labels):
+        labels += _class_folders(survey, labels, bool(_for_task(predictions, task)) and task == "detection")
+
+    passed_over = {location(sources): "predictions" for sources in predictions}
+    outputs = output_folders(survey.folder)
+    if not _for_task(labels, task):
+        predictions += filter(None, (_in_output_folder(folder, task) for folder in outputs))
+        if _for_task(predictions, task) or (predictions and not labels):
+            return replace(_choose(survey, predictions, task), is_prediction=True)
+    if not labels and faults:
+        raise faults[0]
+    layout = _choose(survey, labels, task)
+    passed_over |= dict.fromkeys(outputs, "our own output")
+    doubt = _unknown_labels(survey) if _first(layout.sources).kind == "class folders" else None
+    return replace(
+        layout, others=[*layout.others, *predictions], passed_over=passed_over | layout.passed_over, doubt=doubt
+    )
 
 
-def _structured(folder: Path) -> Sources:
-    return _yaml(folder) or _coco(folder) or _voc_tree(folder) or _tables(folder) or _per_split(folder, _one_split)
+def _for_task(candidates: list[Sources], task: Task | None) -> list[Sources]:
+    return [sources for sources in candidates if task in (None, _first(sources).task)]
 
 
-def _one_split(folder: Path) -> Source | None:
-    sources = _coco(folder) or _voc_tree(folder) or _tables(folder) or _loose_files(folder)
-    return next(iter(sources.values())) if len(sources) == 1 else None
+def _choose(survey: Survey, candidates: list[Sources], task: Task | None) -> Layout:
+    if not candidates:
+        unknown = next((file for file in survey.by_kind[None] if file.suffix.lower() in (".json", ".xml")), None)
+        remark = f", which {unknown.relative_to(survey.folder)} is not" if unknown else ""
+        raise UserError(f"{survey.folder}: no labels found. Expected {_FORMATS}{remark}.")
+    wanted = _for_task(candidates, task or "detection") or candidates
+    has_train_table = any(_first(own).path.name.lower() == "train.csv" and not _first(own).split for own in wanted)
+
+    def precedence(sources: Sources) -> tuple[bool | int, ...]:
+        source, path = _first(sources), location(sources)
+        depth = len(home(path if path.is_dir() else path.parent, survey.folder).parts)
+        # A Kaggle folder means its train.csv, whatever tables were made from it.
+        is_whole = "val" in sources and not (has_train_table and source.split and source.kind.endswith("csv"))
+        order = list(FORMAT_NAMES).index(source.kind)
+        return source.kind == "class folders", depth, not is_whole, order, not _has_plain_name(path)
+
+    chosen, *rivals = sorted(wanted, key=precedence)
+    for rival in list(rivals):  # the splits may have different formats
+        ours, theirs = (_by_folder_name(own, survey.folder) for own in (chosen, rival))
+        if None not in ours and None not in theirs and not set(ours) & set(theirs):
+            chosen = ours | theirs
+            rivals.remove(rival)
+    reasons = {location(own): f"labels for {_first(own).task}" for own in candidates if own not in wanted}
+    reasons.pop(survey.folder, None)
+    used = {source.path for sources in candidates for source in sources.values()}
+    tables = [file for file in survey.files if file.suffix.lower() == ".csv" and file not in used]
+    has_test_list = any(split_in(file.stem) == "test" or "submission" in file.stem.lower() for file in tables)
+    return Layout(
+        chosen,
+        rivals,
+        [*rivals, *(own for own in candidates if own not in wanted)],
+        reasons,
+        None if has_test_list else [],
+    )
 
 
-def _per_split(folder: Path, find: Callable[[Path], Source | None]) -> Sources:
-    parts = {child: split for child in children(folder) if (split := split_named(child.name))}
-    found = {child: source for child in parts if (source := find(child))}
-    return {split: found[child] for split, child in _one_each((parts[child], child) for child in found).items()}
+def _by_folder_name(sources: Sources, root: Path) -> Sources:
+    return {split_of(str(location(sources)), place(str(root))): sources[None]} if None in sources else sources
 
 
-def _one_each(candidates: Iterable[tuple[str | None, Path]]) -> dict[str | None, Path]:
-    """The one path of each split. Beside named splits, a path of no split counts only as the missing training part."""
-    by_split = defaultdict(list)
-    for split, path in candidates:
-        by_split[split].append(path)
-    if len(by_split) > 1 and None in by_split:
-        by_split.setdefault("train", by_split.pop(None))
-    for split, paths in by_split.items():
-        plain = [
-            path for path in paths if split_named(path.stem.removeprefix("instances_")) and "trainval" not in path.stem
-        ]
-        if len(paths) > 1 and len(plain) != 1:
-            listing = ", ".join(map(str, paths[:5]))
-            raise UserError(f"Several places could hold the {split or 'training'} labels: {listing}. Name one of them.")
-        by_split[split] = plain or paths
-    return {split: paths[0] for split, paths in by_split.items()}
+def _has_plain_name(file: Path) -> bool:
+    stem = file.stem.lower().removeprefix("instances_")
+    return stem == "data" or (split_named(stem) is not None and "trainval" not in stem)
 
 
-def _label_files(folder: Path, *suffixes: str) -> list[Path]:
-    places = [folder, *filter(None, [subfolder(folder, "annotations", "annotation", "labels")])]
-    return [file for place in places for file in children(place, *suffixes) if not _NOT_LABELS.match(file.name)]
-
-
-def _yaml(folder: Path) -> Sources:
-    files = [file for file in children(folder, ".yaml", ".yml") if yolo.looks_like_yolo(file)]
-    files = [file for file in files if file.stem.lower() == "data"] or files
-    return _in_file(_one_each((None, file) for file in files)[None]) if files else {}
-
-
-def _coco(folder: Path) -> Sources:
-    files = [file for file in _label_files(folder, ".json") if looks_like_coco(file)]
-    return {split: Source("coco", file) for split, file in _one_each((split_in(f.stem), f) for f in files).items()}
-
-
-def _voc_tree(folder: Path) -> Sources:
-    annotations = subfolder(folder, "annotations")
-    if annotations is None or not voc.xml_files(annotations):
-        return {}
-    lists: Sources = {split: Source("voc", file) for split, file in voc.image_sets(folder).items()}
-    return lists or _per_split(annotations, lambda part: Source("voc", part)) or {None: Source("voc", annotations)}
-
-
-def _tables(folder: Path) -> Sources:
-    # `predict` writes its ranking beside the labels.
-    files = [file for file in _label_files(folder, ".csv", ".tsv") if not file.name.endswith("label_next.csv")]
-    readable = {}
-    for file in files:
+def _documents(survey: Survey) -> tuple[list[Sources], list[Sources], list[UserError]]:
+    """Labels, predictions, and what is wrong with the tables that are neither."""
+    labels, predictions, faults = [], [], []
+    groups: dict[tuple[Kind, Task, Path], list[Source]] = defaultdict(list)
+    for kind, file in ((own, file) for own in _DOCUMENTS for file in survey.by_kind[own]):
         try:
-            readable[file] = _in_table(file)
-        except UserError:  # folders hold other tables too, such as a test list without labels
-            if split_named(file.stem) in ("train", "val"):
+            sources = _in_document(file, kind)
+        except UserError as error:
+            # Folders hold other tables too, such as a test list without labels.
+            if kind != "label csv" or (split_named(file.stem) in ("train", "val") and file.parent == survey.folder):
                 raise
-    chosen = _one_each((split_in(file.stem), file) for file in readable)
-    if len(chosen) == 1 and None not in (own_splits := readable[next(iter(chosen.values()))]):
-        return own_splits
-    return {
-        split: source
-        for split, file in chosen.items()
-        if (source := readable[file].get(split) or readable[file].get(None))
-    }
+            faults += [error] if file.parent == survey.folder else []
+            continue
+        if sources and kind in ("coco", "label csv") and is_prediction(file):
+            predictions.append(sources)
+        elif source := sources.get(None):
+            groups[source.kind, source.task, home(file.parent, survey.folder)].append(source)
+        elif sources:
+            labels.append(sources)
+    for (_, _, folder), own in groups.items():
+        labels += _as_splits(own, folder)
+    return labels, predictions, faults
 
 
-def _wrapped(folder: Path, depth: int = 2) -> Sources:
-    """A data set one or two folders down, as archives unpack: VOCdevkit/VOC2007."""
-    inner = children(folder)
-    if not depth or len(inner) > _MAX_WRAPPERS:
+def _as_splits(sources: list[Source], folder: Path) -> Iterator[Sources]:
+    """Files of one format and folder, as one data set. Each further file for a split is a candidate of its own."""
+    by_split = defaultdict(list)
+    for source in sorted(sources, key=lambda source: not _has_plain_name(source.path)):
+        by_split[split_of(str(source.path.parent), place(str(folder))) or split_in(source.path.stem)].append(source)
+    if len(by_split) > 1 and None in by_split and "train" not in by_split:
+        by_split["train"] = by_split.pop(None)
+    named = {split: own.pop(0) for split, own in by_split.items() if split or len(by_split) == 1}
+    yield named
+    yield from ({split: source} for split, own in by_split.items() for source in own)
+
+
+def _per_image(survey: Survey | None, kinds: Iterable[Kind], data_files: Iterable[Path] = ()) -> list[Sources]:
+    """Without the YOLO labels that a data file stands for."""
+    if survey is None:
+        return []
+    found: list[Sources] = []
+    for kind in kinds:
+        files = survey.label_files(kind)
+        for data_file in data_files if kind == "yolo" else ():
+            outside = [file for file in files if not file.is_relative_to(data_file.parent)]
+            files = outside if len(outside) < len(files) else []
+        found += per_image_sets(survey, kind, files)
+    return found
+
+
+def _is_predicted_tree(sources: Sources) -> bool:
+    files = (file for source in sources.values() for file in source.label_files if source.kind == "voc")
+    are_scored = (is_prediction(file) for file in files if b"<object" in file_ends(file))
+    return next(are_scored, False) and all(are_scored)
+
+
+def _in_output_folder(folder: Path, task: Task | None) -> Sources:
+    try:
+        return {} if (folder / "config.py").exists() else _in_folder(Survey(folder), task).sources
+    except UserError:  # drawn pictures
         return {}
-    found = {child: sources for child in inner if (sources := _structured(child) or _wrapped(child, depth - 1))}
-    if len(found) > 1:
-        raise UserError(f"{folder} holds several data sets: {', '.join(child.name for child in found)}. Name one.")
-    return next(iter(found.values()), {})
 
 
-def _loose_files(folder: Path) -> Sources:
-    if any(map(voc.looks_like_voc, voc.xml_files(folder))):
-        return {None: Source("voc", folder)}
-    if not yolo.has_label_files(folder):
-        return {}
-    by_split = _per_split(subfolder(folder, "images") or folder, lambda part: Source("yolo without yaml", part))
-    return by_split or {None: Source("yolo without yaml", folder)}
+def _class_folders(survey: Survey, labels: list[Sources], are_unwanted: bool) -> list[Sources]:
+    """Folders of images are classes only where nothing says otherwise."""
+    others = [_first(sources) for sources in _for_task(labels, "classification")]
+    try:
+        sources = class_folder_sources(survey.folder)
+    except UserError:
+        if others or are_unwanted:
+            return []
+        raise
+    if not sources or any(_sorts_otherwise(source, class_names(_first(sources).path)) for source in others):
+        return []
+    return [sources]
 
 
-def _class_folders(folder: Path) -> Sources:
-    names = class_names(folder)
-    if any(split_named(name) == "train" for name in names):
-        return _per_split(folder, lambda part: Source("class folders", part) if class_names(part) else None)
-    if len(names) == 1 and (inner := _class_folders(folder / names[0])):
-        return inner
-    return {None: Source("class folders", folder)} if len(names) > 1 else {}
+def _unknown_labels(survey: Survey) -> str | None:
+    """Where most images have a file of their name beside them, their folders need not be classes."""
+    unknown = [file for file in survey.by_kind[None] if survey.has_image(file)]
+    if 2 * len(unknown) <= len(survey.images):
+        return None
+    return f"{unknown[0]} and the files like it seem to be labels, but cannot be read. Export them as {_FORMATS}."
+
+
+def _sorts_otherwise(source: Source, folders: list[str]) -> bool:
+    """Whether a label file plainly gives classes that have nothing to do with the folders, such as part1 and part2."""
+    if source.kind != "label csv":
+        return True
+    table = read_table(source.path)
+    column = label_column(table) or 0
+    classes = name_classes(source.path, {cells[column] for _, cells in table.rows} - {""})[0]
+    is_plain = table.header[column] in LABEL_COLUMNS or _has_plain_name(source.path) or "label" in source.path.stem
+    return is_plain and not set(classes) & set(folders)

@@ -19,7 +19,7 @@ IMAGE_COLUMNS = (
 )
 LABEL_COLUMNS = (
     *("label", "classname", "labelname", "categoryname", "class", "category", "labels"),
-    *("classid", "labelid", "categoryid", "target"),
+    *("classid", "labelid", "categoryid", "target", "choice"),
 )
 _SPLIT_COLUMNS = ("split", "subset", "set", "dataset")
 _SEPARATORS = ",;\t|"
