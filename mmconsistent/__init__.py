@@ -1,6 +1,7 @@
 """Vision with few labels, on MMDetection and MMEngine.
 
-``fit``, ``load``, ``predict`` and ``export`` are imported on first use, since they need torch and ``check`` does not.
+``fit``, ``load``, ``predict``, ``test`` and ``export`` are imported on first use, since they need torch and ``check``
+does not.
 """
 
 import importlib
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
     from mmconsistent.workflows.fitting import fit
     from mmconsistent.workflows.opening import load
     from mmconsistent.workflows.predicting import predict
+    from mmconsistent.workflows.testing import test
 
-__all__ = ["UserError", "export", "fit", "load", "predict"]
+__all__ = ["UserError", "export", "fit", "load", "predict", "test"]
 __version__ = "0.3.0"
 
-_WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "opening", "predict": "predicting"}
+_WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "opening", "predict": "predicting", "test": "testing"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in a user's files, options or config. The message says what is wrong and what to do."""
 
 
+class UnknownType(UserError):
+    """Settings name a type that no imported module has registered."""
+
+
 def suggest(name: str, valid_names: Iterable[str]) -> str:
     """A sentence that proposes the nearest valid name, or lists some when none is near."""
     names = sorted(valid_names)

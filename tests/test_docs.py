@@ -35,6 +35,8 @@ def commands(text):
                 yield ["train", config, *options]
             case ["python", "benchmarks/true_boxes.py", *arguments]:
                 yield ["train", *arguments]
+            case ["tools/dist_test.sh", model, _, "--data", *options]:
+                yield ["test", model, "--data", *options]
             case ["tools/dist_test.sh", config, checkpoint, _, *options]:
                 yield ["test", config, checkpoint, *options]
 
@@ -43,8 +45,8 @@ def commands(text):
 def test_commands_parse_and_links_lead_somewhere(page):
     for arguments in (found for kind, text in blocks(page) if kind == "bash" for found in commands(text)):
         args = build_parser().parse_args(arguments)
-        if arguments[0] in ("train", "test"):
-            check_top_level(load_recipe(args.config, cfg_options=dict(args.cfg_options)))
+        if arguments[0] == "train" or (arguments[0] == "test" and args.second):
+            check_top_level(load_recipe(arguments[1], cfg_options=dict(args.cfg_options)))
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
 

@@ -12,7 +12,7 @@ from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.embedding_metrics import centroid_metrics, silhouettes, tsc_metrics
 from mmconsistent.classification.figures import confusion_figure, embedding_figure
 from mmconsistent.classification.inference import map_images, probabilities_and_features, unit_rows
-from mmconsistent.classification.scores import confusion_matrix, overall_scores, per_class_scores
+from mmconsistent.classification.scores import confusion_matrix, main_interval, overall_scores, per_class_scores
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.drawing import contact_sheet
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
@@ -75,6 +75,8 @@ class ClassificationEvaluator(Evaluator):
             for name, confusion in (("hard", on_hard), ("combined", on_hard + self._confusion)):
                 scores |= {f"{name}_{key}": value for key, value in overall_scores(confusion).items()}
         details = {
+            "interval": main_interval(self.main_score, val.labels, self._probabilities.argmax(axis=1), len(classes)),
+            "images": len(val),
             "classes": list(classes),
             "label_numbers": self.data.label_numbers,
             "per_class": per_class,

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from mmconsistent.classification.predictor import ClassifierPredictor
+from mmconsistent.classification.testing import score_classifier
 from mmconsistent.engine.checkpoint import Checkpoint
+from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.scoring import ScoringRequest
 from mmconsistent.engine.tasks import Export, Task
 from mmconsistent.errors import UserError
 
@@ -23,6 +26,9 @@ class ClassificationTask(Task):
                 "--image-size applies to detectors only: a classifier sees the size that it was trained at."
             )
         return ClassifierPredictor(checkpoints, flips)
+
+    def score(self, checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
+        return score_classifier(checkpoint, request)
 
     def exports(self) -> dict[str, Export]:
         from mmconsistent.classification.onnx_export import export_onnx  # only this needs ONNX Runtime

@@ -13,19 +13,24 @@ import time
 from collections.abc import Sequence
 
 from mmconsistent import __version__
+from mmconsistent.cli.imports import add_import_option, import_user_module
+from mmconsistent.cli.parsing import Parser
 from mmconsistent.errors import UserError
 
 COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "sweep", "report")
+_WITHOUT_A_MODEL = ("demo", "check", "split", "report")
 
 
 def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mmconsistent", description="Vision with few labels.")
+    parser = Parser(prog="mmconsistent", description="Vision with few labels.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in commands:
         module = importlib.import_module(f"mmconsistent.cli.{name}")
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(subparser)
+        if name not in _WITHOUT_A_MODEL:
+            add_import_option(subparser)
         subparser.set_defaults(run=module.run)
     return parser
 
@@ -36,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the letters of a class's name
     args = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS).parse_args(argv)
     try:
+        for name in getattr(args, "imports", ()):
+            import_user_module(name)
         return args.run(args)
     except (UserError, OSError) as error:
         return _refuse(str(error))

@@ -1,17 +1,21 @@
 """What the engine and the workflows know of detection."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 from mmengine.config import Config
 
 from mmconsistent.detection import swapping
-from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE
+from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE, Framing
 from mmconsistent.detection.detectors.kinds import kind_of, kinds, open_foreign
 from mmconsistent.detection.inference.exports import export_native, export_onnx
 from mmconsistent.detection.inference.predictor import DetectorPredictor
+from mmconsistent.detection.scoring.testing import score_detector
 from mmconsistent.engine.checkpoint import Checkpoint, Meta
+from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.scoring import ScoringRequest
 from mmconsistent.engine.tasks import Export, Task
 from mmconsistent.errors import UserError
 
@@ -37,6 +41,18 @@ class DetectionTask(Task):
         weights["started_trained"] = torch.tensor(False)
         data = {"image_size": framing.image_size, "short_side": framing.short_side}
         return Checkpoint(Meta(self.name, classes, {"model": model, "data": data}), weights)
+
+    def adopt_trained(self, config: Config, trained: Mapping[str, Any]) -> None:
+        super().adopt_trained(config, trained)
+        for key in (field.name for field in fields(Framing)):
+            config.data.pop(key, None)
+            if trained["data"].get(key) is not None:
+                config.data[key] = trained["data"][key]
+        if "evaluator" not in trained:  # another library's model, which has no student of its own
+            config.evaluator.pop("score_student", None)
+
+    def score(self, checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
+        return score_detector(checkpoint, request)
 
     def set_backbone(self, recipe: Config, backbone: Mapping[str, Any]) -> None:
         swapping.set_backbone(recipe, backbone)

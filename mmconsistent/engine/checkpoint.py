@@ -1,6 +1,7 @@
 """Checkpoints: tensors and plain values only, written atomically, and opened without running anything in them."""
 
 import pickle
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from mmconsistent.data.pixel_range import BY_DEPTH, PixelRange
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.registry import MODELS, build, is_registered
 from mmconsistent.engine.tasks import find_task
-from mmconsistent.errors import UserError
+from mmconsistent.errors import UnknownType, UserError
 
 if TYPE_CHECKING:
     from mmconsistent.engine.interfaces import TrainableModel
@@ -133,16 +134,27 @@ def screen_settings(meta: Meta, path: Path) -> None:
     if not isinstance(meta.config, dict) or not isinstance(meta.config.get("model"), dict):
         raise UserError(f"{path} is refused: its settings are not plain values. Config text in it is never run.")
     task = find_task(meta.task)
-    task.screen(meta.config["model"])
-    for part in nested_dicts(meta.config["model"]):
-        name = part.get("type")
-        is_known = name in task.plain_types or is_registered(TASK_UTILS, name) or is_registered(MODELS, name)
-        if "type" in part and not is_known:
-            raise UserError(
-                f"{path} is refused: '{name}' is not a registered type. Import its module first, if you trust it."
-            )
-        for key in _ACTIVE_KEYS & part.keys():
-            del part[key]
+    try:
+        task.screen(meta.config["model"])
+        for part in nested_dicts(meta.config["model"]):
+            name = part.get("type")
+            is_known = name in task.plain_types or is_registered(TASK_UTILS, name) or is_registered(MODELS, name)
+            if "type" in part and not is_known:
+                raise UnknownType(f"'{name}' is not a registered type.")
+            for key in _ACTIVE_KEYS & part.keys():
+                del part[key]
+    except UnknownType as error:
+        raise UserError(f"{path} is refused: {error} {_how_to_import(meta.config)}") from None
+
+
+def _how_to_import(config: Mapping[str, Any]) -> str:
+    named = next(nested_dicts(config.get("custom_imports")), {}).get("imports")
+    modules = [str(name) for name in (named if isinstance(named, list) else [named] if named else [])]
+    options = [f"--import {shlex.quote(name)}" for name in modules if name.partition(".")[0] != "mmconsistent"]
+    return (
+        "A checkpoint imports nothing by itself. If you trust the module that registers this type, add "
+        f"{' '.join(options) or '--import MODULE'}, or in Python import it first."
+    )
 
 
 def load_plain_data(path: Path) -> Any:

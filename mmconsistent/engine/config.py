@@ -64,7 +64,11 @@ def check_top_level(config: Config) -> None:
         problems.append(f"This command runs on StepRunner, so runner_type cannot be '{config.runner_type}'.")
     if problems:
         raise UserError("\n".join(problems))
-    fixed_size, size = config.model.get("image_size"), config.data.get("image_size")
+    check_fixed_size(config.model, config.data.get("image_size"))
+
+
+def check_fixed_size(model_settings: Mapping[str, Any], size: int | None) -> None:
+    fixed_size = model_settings.get("image_size")
     if fixed_size and size and fixed_size != size:
         raise UserError(
             f"This model takes images of {fixed_size} pixels only, but data.image_size is {size}. "

@@ -1,9 +1,13 @@
 """Scoring a checkpoint outside a run."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import is_main_process
 
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.config import check_top_level
@@ -14,24 +18,47 @@ from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.engine.tasks import task_of
 
 
+@dataclass(frozen=True)
+class ScoringRequest:
+    """A labelled set, and how to score a model on it. The fields are the arguments of ``mmconsistent.test``."""
+
+    path: Path
+    images: Path | None
+    split: str | None  # None for a set without parts
+    missing_labels: str
+    rename: Mapping[str, str]
+    image_size: int | None
+    out: Path | None
+
+
+def labels_beside(results: Path) -> Path:
+    """Where the labels that go with a results file are written, if no COCO file holds them."""
+    return results.with_name(f"{results.stem}_labels.json")
+
+
 def adopt_trained_settings(config: Config, checkpoint: Checkpoint, image_size: int | None = None) -> None:
     """Give the config the checkpoint's model, fold and image size, so that it is scored as it was trained."""
     trained, task = checkpoint.meta.config, task_of(config.model)
     task.check_scorable(config.model, checkpoint.meta)
-    scale_sizes(config, image_size or trained["data"]["image_size"])
+    scale_sizes(config, trained["data"]["image_size"])
+    task.adopt_trained(config, trained)
+    if image_size is not None:
+        scale_sizes(config, image_size)
     config.model = trained["model"]
-    for key in task.adopted_data_settings:
-        if key in trained["data"] and (key in config.data or config.data.type == trained["data"]["type"]):
-            config.data[key] = trained["data"][key]
 
 
 @torch.no_grad()
-def score_checkpoint(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Scores and details of the config's model, with the checkpoint's weights and classes, on its validation set."""
+def score_checkpoint(config: Config, checkpoint: Checkpoint, out: Path | None = None) -> dict[str, Any]:
+    """Scores and details of the config's model, with the checkpoint's weights and classes, on its validation set.
+
+    ``out`` is for a task that finds boxes, whose evaluator writes them there.
+    """
     check_top_level(config)
     data = build(DATA, {**config.data, "classes": checkpoint.meta.classes})
     data.pixel_range = checkpoint.meta.pixel_range
     model = restore_model(checkpoint, config.model).to(current_device())
+    evaluator = build(EVALUATORS, config.evaluator, data=data)
     with using_workers(config.train_cfg.get("workers")):
-        evaluation = build(EVALUATORS, config.evaluator, data=data).evaluate(model)
-    return {**evaluation.scores, **evaluation.details}
+        evaluation = evaluator.evaluate(model)
+    written = evaluator.write_results(out) if out and is_main_process() else {}
+    return {**evaluation.scores, **evaluation.details, **written}

@@ -13,6 +13,8 @@ from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
     from mmconsistent.engine.checkpoint import Checkpoint, Meta
+    from mmconsistent.engine.interfaces import Evaluation
+    from mmconsistent.engine.scoring import ScoringRequest
 
 
 class Export(NamedTuple):
@@ -42,6 +44,16 @@ class Task:
         """Refuse a checkpoint that a config with these model settings, of this task, cannot score."""
         if (other := task_of(trained.config["model"])) is not self:
             raise UserError(f"The config is for {self.name}, but the checkpoint is a {other.name} model.")
+
+    def adopt_trained(self, config: Config, trained: Mapping[str, Any]) -> None:
+        """Give a config, in place, those of a checkpoint's settings that decide how it is scored."""
+        for key in self.adopted_data_settings:
+            if key in trained["data"] and (key in config.data or config.data.type == trained["data"]["type"]):
+                config.data[key] = trained["data"][key]
+
+    def score(self, checkpoint: "Checkpoint", request: "ScoringRequest") -> "Evaluation":
+        """Score a model on any labelled set. Called on every rank, without gradients."""
+        raise UserError(f"A {self.name} model is scored with its config: mmconsistent test CONFIG MODEL.")
 
     def open_foreign(self, name: str) -> "Checkpoint | None":
         """A model of this task that another library saved, if ``name`` is one."""

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
-from mmconsistent.detection.scoring.metrics import COCO_SCORES, score_boxes
-from mmconsistent.detection.scoring.significance import map_difference
+from mmconsistent.detection.scoring.diagnostics import best_ious, inconsistency, pseudo_box_quality
+from mmconsistent.detection.scoring.metrics import COCO_SCORES, mean_ap, score_boxes
+from mmconsistent.detection.scoring.significance import map_difference, map_interval
 from tests.helpers import shared_data
 
 
@@ -48,14 +52,64 @@ def test_no_detections_score_zero(scenes):
     assert result.thresholds == [0.5] * 10
 
 
-def test_thresholds_part_true_from_false_detections_in_each_class(scenes):
+def test_thresholds_and_f1_come_from_the_matches_and_leave_crowds_out(scenes):
     truth = read_detection(scenes)
+    truth = replace(truth, crowd=np.arange(len(truth.boxes)) % 7 == 0)
     true, false = perfect(truth), perfect(truth)
-    true[:, 5] = 0.3 + 0.05 * truth.labels
-    false[:, 1:5], false[:, 5] = (0, 0, 2, 2), true[:, 5] - 0.02
-    result = score_boxes(truth, np.vstack([true, false]))
-    assert result.thresholds == pytest.approx(0.3 + 0.05 * np.arange(10), abs=2e-4)
-    assert result.per_class["3"]["best F1"] == 1
+    true[:, 5] = np.where(truth.crowd, 0.9, 0.3)
+    false[:, 1:5], false[:, 5] = (0, 0, 2, 2), 0.2
+    result = score_boxes(truth, np.vstack([false, true]))
+    assert all(0.2 < threshold < 0.3 for threshold in result.thresholds)
+    assert {row["F1"] for row in result.per_class.values()} == {1}
+
+
+def test_perfect_detections_of_320_objects_an_image_score_100():
+    corners = 12 * np.indices((16, 20)).reshape(2, -1).T
+    boxes = np.tile(np.hstack([corners, corners + 10]), (3, 1))
+    truth = DetectionSet.build(
+        classes=["cell"],
+        paths="abc",
+        sizes=[(256, 256)] * 3,
+        owners=np.arange(960) // 320,
+        boxes=boxes,
+        labels=[0] * 960,
+    )
+    rows = perfect(truth)
+    result = score_boxes(truth, rows)
+    assert result.scores["mAP"] == result.scores["coco/AR480"] == result.per_class["cell"]["F1"] == pytest.approx(1)
+    assert map_interval(truth, rows) == pytest.approx([1, 1], abs=0.005)
+    assert map_difference(truth, rows, rows[::2]).value == pytest.approx(0.5, abs=0.01)
+    assert pseudo_box_quality(truth, rows) == pytest.approx({"precision": 1, "recall": 1, "mAP": 1})
+    assert inconsistency(truth, rows, rows) == pytest.approx(0)
+
+
+def test_the_interval_holds_the_whole_sets_map_in_most_samples():
+    rng, count = np.random.default_rng(0), 1500
+    owners = np.repeat(np.arange(count), rng.poisson(3, count))
+    corners = rng.uniform(0, 400, (len(owners), 2))
+    boxes, labels = np.hstack([corners, corners + 50]), rng.integers(2, size=len(owners))
+    truth = DetectionSet.build(
+        classes="ab",
+        paths=map(str, range(count)),
+        sizes=[(500, 500)] * count,
+        owners=owners,
+        boxes=boxes,
+        labels=labels,
+    )
+    rows = noisy(truth)
+    rows[:, 5] = best_ious(truth, rows) + rng.normal(0, 0.05, count)[rows[:, 0].astype(int)]  # an image's are alike
+    whole, intervals = mean_ap(truth, rows), []
+    for start in range(0, count, 25):
+        own = rows[(rows[:, 0] >= start) & (rows[:, 0] < start + 25)] - [start, 0, 0, 0, 0, 0, 0]
+        intervals.append(map_interval(truth.subset(range(start, start + 25)), own))
+    assert np.mean([low <= whole <= high for low, high in intervals]) >= 0.9
+    assert np.diff(intervals).mean() < 0.2
+
+
+def test_few_flawless_images_still_leave_doubt(scenes):
+    few = read_detection(scenes).subset(range(2))
+    assert map_interval(few, perfect(few)) == pytest.approx([0.676, 1], abs=1e-3)  # Wilson's, for 8 of 8
+    assert map_interval(few.subset([0]), perfect(few.subset([0]))) is None
 
 
 def test_the_interval_tells_a_real_difference_from_luck(scenes):

@@ -62,10 +62,11 @@ def test_two_nodes_resume_one_processs_run(scenes, one_process, tmp_path):
     assert_same_run(tmp_path, one_process)
 
 
-def test_two_ranks_score_as_one(scenes, detection_run):
-    output = finish(start("tools/dist_test.sh", "demo", detection_run, 2, "--data-root", scenes))
-    results, _ = json.JSONDecoder().raw_decode(output[output.index("{\n") :])
+def test_two_ranks_score_as_one(scenes, detection_run, tmp_path):
+    command = f"tools/dist_test.sh {detection_run} 2 --data {scenes} --out {tmp_path}/found.json 2>/dev/null"
+    results = json.loads(finish(start("bash", "-c", command)))
     assert results["per_class"] == read_metrics(detection_run)["per_class"]
+    assert len({box["image_id"] for box in json.loads((tmp_path / "found.json").read_text())}) == results["images"] == 5
 
 
 def test_a_mistake_on_two_ranks_gets_one_message_and_no_traceback(tmp_path):

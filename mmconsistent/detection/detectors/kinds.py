@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmconsistent.detection.detectors.base import Detector, DetectorChoice, ForeignModel
-from mmconsistent.errors import UserError
+from mmconsistent.errors import UnknownType, UserError
 
 
 def kinds() -> list[type[Detector]]:
@@ -20,7 +20,7 @@ def kinds() -> list[type[Detector]]:
 def kind_of(settings: Mapping[str, Any]) -> type[Detector]:
     if kind := next((kind for kind in kinds() if kind.builds(settings)), None):
         return kind
-    raise UserError(f"'{settings.get('type')}' is not a type of detector. If it is your own, import its module first.")
+    raise UnknownType(f"'{settings.get('type')}' is not a registered type of detector.")
 
 
 def build_detector(settings: Mapping[str, Any], classes: Sequence[str]) -> Detector:

@@ -9,7 +9,7 @@ from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE, Framing
 from mmconsistent.detection.data.views import Photo, View
 from mmconsistent.detection.detectors.base import Detector
 from mmconsistent.detection.inference.detect import detect
-from mmconsistent.detection.scoring.metrics import UNSCORED_THRESHOLD
+from mmconsistent.detection.scoring.thresholds import UNSCORED_THRESHOLD
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
@@ -30,7 +30,7 @@ class DetectorPredictor:
     """A loaded checkpoint's detector.
 
     Args:
-        threshold: The lowest score to keep. None gives each class the one with its best F1 in validation.
+        threshold: The lowest score to keep. None gives each class the one that validation chose.
         image_size: The long side to look at. None takes the one that it was scored at.
     """
 
@@ -51,6 +51,7 @@ class DetectorPredictor:
         self.thresholds = np.array(
             [from_run.get(name, UNSCORED_THRESHOLD) if threshold is None else threshold for name in self.classes]
         )
+        self.detector.widen_limits(max_boxes=meta.details.get("max_boxes", 0))  # as it was scored
         if threshold is not None:  # the detector's own cut-off must not hide what the user asks for
             self.detector.widen_limits(min_score=threshold)
 

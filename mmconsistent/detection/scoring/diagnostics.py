@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torchvision.ops import box_iou
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.scoring.metrics import score_boxes
+from mmconsistent.detection.scoring.metrics import mean_ap
 
 
 def rows_per_image(rows: np.ndarray, images: int) -> list[np.ndarray]:
@@ -31,8 +31,7 @@ def pseudo_box_quality(truth: DetectionSet, rows: np.ndarray) -> dict[str, float
     hits, missed, false = count_outcomes(truth, rows).sum(0).tolist()
     if hits + missed == 0:
         return {}
-    mean_ap = score_boxes(truth, rows).scores["mAP"]
-    return {"precision": hits / max(1, hits + false), "recall": hits / (hits + missed), "mAP": mean_ap}
+    return {"precision": hits / max(1, hits + false), "recall": hits / (hits + missed), "mAP": mean_ap(truth, rows)}
 
 
 def inconsistency(images: DetectionSet, earlier: np.ndarray, later: np.ndarray) -> float:
@@ -47,7 +46,7 @@ def inconsistency(images: DetectionSet, earlier: np.ndarray, later: np.ndarray) 
         boxes=earlier[:, 1:5],
         labels=earlier[:, 6],
     )
-    return 1 - score_boxes(as_truth, later).scores["mAP"]
+    return 1 - mean_ap(as_truth, later)
 
 
 def best_ious(truth: DetectionSet, rows: np.ndarray) -> np.ndarray:

@@ -1,28 +1,21 @@
 """Scoring a detector on the validation set."""
 
-from collections.abc import Callable
-from contextlib import closing, nullcontext, suppress
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-from mmengine.dist import get_dist_info
-from mmengine.structures import InstanceData
 from PIL import Image
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.images import UnreadableImage
-from mmconsistent.data.samplers import share_of
 from mmconsistent.detection.data.sets import DetectionData
-from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Detector
-from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.diagnostics import inconsistency, pseudo_box_quality
 from mmconsistent.detection.scoring.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
-from mmconsistent.detection.scoring.metrics import score_boxes
-from mmconsistent.engine.distributed import gather_lists
+from mmconsistent.detection.scoring.metrics import mean_ap
+from mmconsistent.detection.scoring.results import write_results
+from mmconsistent.detection.scoring.scorer import BoxScorer, find_rows
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
-from mmconsistent.engine.loading import prefetch
 from mmconsistent.engine.registry import EVALUATORS
 
 
@@ -47,17 +40,11 @@ class DetectionEvaluator(Evaluator):
         self.thresholds: list[float] = []
 
     def evaluate(self, model: ConsistentTeacher) -> Evaluation:
-        self.detections = self.detect_all(model.predictor)
-        scores, per_class, self.thresholds = score_boxes(self.data.val, self.detections)
+        evaluation, self.detections = self._scorer.evaluate(model)
+        self.thresholds = list(evaluation.details["class_thresholds"].values())
         if self.score_student:
-            scores["student_mAP"] = score_boxes(self.data.val, self.detect_all(model.learner.student)).scores["mAP"]
-        details = {
-            "scored_model": model.predict_with,
-            "score_threshold": model.predictor.post_processor.score_thr,
-            "class_thresholds": dict(zip(model.classes, self.thresholds, strict=True)),
-            "per_class": per_class,
-        }
-        return Evaluation(scores, details)
+            evaluation.scores["student_mAP"] = mean_ap(self.data.val, self.detect_all(model.learner.student))
+        return evaluation
 
     def diagnostics(self, model: ConsistentTeacher) -> dict[str, float]:
         """The pseudo boxes on fixed unlabelled images: against hidden labels, and against the previous evaluation's."""
@@ -65,8 +52,12 @@ class DetectionEvaluator(Evaluator):
             return {}
         if len(probe := self._probe) == 0:
             return {}
-        rows = self._rows(
-            probe, lambda images: [model.pseudo_boxes_of(views[0]) for views in images], skip_unreadable=True
+        rows = find_rows(
+            probe.paths,
+            self.data.framing,
+            lambda images: [model.pseudo_boxes_of(views[0]) for views in images],
+            self.batch_size,
+            skip_unreadable=True,
         )
         values = {f"pseudo_box_quality/{name}": value for name, value in pseudo_box_quality(probe, rows).items()}
         if self._earlier_pseudo_boxes is not None:
@@ -75,7 +66,11 @@ class DetectionEvaluator(Evaluator):
         return values
 
     def detect_all(self, detector: Detector) -> np.ndarray:
-        return self._rows(self.data.val, lambda images: detect(detector, images))
+        return self._scorer.detect_all(detector)
+
+    def write_results(self, out: Path) -> dict[str, str]:
+        """The latest evaluation's detections, as COCO results."""
+        return write_results(self.data.val, self.detections, out, None)
 
     def figures(self, model: ConsistentTeacher) -> dict[str, Image.Image]:
         figures = prediction_sheets(self.data.val, self.detections, self.thresholds)
@@ -89,25 +84,6 @@ class DetectionEvaluator(Evaluator):
     def _probe(self) -> DetectionSet:
         return self.data.probe(self.probe_images)
 
-    def _rows(
-        self,
-        images: DetectionSet,
-        find: Callable[[list[list[View]]], list[InstanceData]],
-        skip_unreadable: bool = False,
-    ) -> np.ndarray:
-        """Each image is seen by exactly one rank."""
-        own = share_of(len(images), *get_dist_info())
-
-        def load(start: int) -> dict[int, list[View]]:
-            views = {}
-            for index in range(start, min(start + self.batch_size, own.stop)):
-                with suppress(UnreadableImage) if skip_unreadable else nullcontext():
-                    views[index] = self.data.framing.read(images.paths[index])
-            return views
-
-        rows = [np.zeros((0, 7))]
-        with closing(prefetch(load, own[:: self.batch_size])) as batches:
-            for views in batches:
-                for index, found in zip(views, find(list(views.values())), strict=True):
-                    rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
-        return np.concatenate(gather_lists(rows))
+    @property
+    def _scorer(self) -> BoxScorer:
+        return BoxScorer(self.data.val, self.data.framing, self.batch_size)

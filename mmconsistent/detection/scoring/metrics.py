@@ -1,4 +1,7 @@
-"""COCO's box metrics, and the score thresholds at which each class does best."""
+"""COCO's box metrics.
+
+Detections are (K, 7) rows: the image's position in the truth, x1, y1, x2, y2, score and label.
+"""
 
 import math
 from dataclasses import replace
@@ -8,48 +11,84 @@ import numpy as np
 from hotcoco import COCO, COCOeval
 
 from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.detection.scoring.thresholds import choose_thresholds
 
 COCO_SCORES = (
     *("mAP", "AP50", "AP75", "coco/AP_small", "coco/AP_medium", "coco/AP_large"),
     *("coco/AR1", "coco/AR10", "coco/AR100", "coco/AR_small", "coco/AR_medium", "coco/AR_large"),
 )
-UNSCORED_THRESHOLD = 0.5  # for a class that has no validation box, or none that was found
+COCO_BOX_LIMIT = 100
+CROWD_MARGIN = 1.5  # room for false boxes, and for unseen images that are fuller still
 
 
 class BoxScores(NamedTuple):
     scores: dict[str, float]  # COCO's twelve, without the sizes that the truth lacks
     per_class: dict[str, dict[str, float]]  # for the classes in the truth
-    thresholds: list[float]  # for every class: the lowest score to keep for the best F1 at IoU 0.5
+    thresholds: list[float]  # for every class: the lowest score to keep
+
+
+def objects_per_image(truth: DetectionSet) -> np.ndarray:
+    return np.bincount(truth.owners[~truth.crowd], minlength=len(truth))
+
+
+def box_limit(truth: DetectionSet) -> int:
+    """The most boxes of an image that count: COCO's 100, unless an image has more objects, as none of COCO's has."""
+    fullest = int(objects_per_image(truth).max(initial=0))
+    return COCO_BOX_LIMIT if fullest <= COCO_BOX_LIMIT else math.ceil(CROWD_MARGIN * fullest)
 
 
 def score_boxes(truth: DetectionSet, detections: np.ndarray) -> BoxScores:
-    """``detections`` is (K, 7): the image's position in ``truth``, x1, y1, x2, y2, score and label."""
+    limit = box_limit(truth)
+    evaluation = _matched(truth, detections, max_dets=[1, 10, limit])
+    evaluation.accumulate()
+    evaluation.summary_lines()
+    names = [name.replace("AR100", f"AR{limit}") for name in COCO_SCORES]
+    scores = {name: float(value) for name, value in zip(names, evaluation.stats, strict=True) if value >= 0}
+
+    # A detection on a crowd has no outcome. Ids count the rows from 1.
+    outcomes = evaluation.image_diagnostics(iou_thr=0.5, score_thr=math.inf)["dt_status"]
+    judged = detections[np.fromiter(outcomes, np.int64) - 1]
+    hits, labels = np.array([outcome == "tp" for outcome in outcomes.values()], bool), judged[:, 6].astype(int)
+    objects = np.bincount(truth.labels[~truth.crowd], minlength=len(truth.classes))
+    thresholds = choose_thresholds(judged[:, 5], labels, hits, objects)
+    passing = judged[:, 5] >= thresholds[labels]
+    found, kept = (np.bincount(labels[rows], minlength=len(objects)) for rows in (passing & hits, passing))
+
+    precision = np.asarray(evaluation.eval["precision"])[..., 0, -1]  # (IoUs, 101 recalls, classes), over all sizes
+    per_class = {
+        truth.classes[label]: {
+            "boxes": int(objects[label]),
+            "AP": float(precision[:, :, label].mean()),
+            "AP50": float(precision[0, :, label].mean()),
+            "F1": float(2 * found[label] / (kept[label] + objects[label])),
+            "at threshold": float(thresholds[label]),
+        }
+        for label in np.flatnonzero(objects)
+    }
+    return BoxScores(scores, per_class, thresholds.tolist())
+
+
+def mean_aps(truth: DetectionSet, detections: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    """(S,) the mAP of the images under each of the (S, images) masks. The boxes are matched only once."""
+    evaluation = _matched(truth, detections, max_dets=[box_limit(truth)], area_rng=[[0, 1e10]], area_rng_lbl=["all"])
+    image_ids = {str(number): (np.flatnonzero(mask) + 1).tolist() for number, mask in enumerate(masks)}
+    scores = evaluation.slice_by(image_ids)
+    return np.array([scores[name]["AP"] for name in image_ids])
+
+
+def mean_ap(truth: DetectionSet, detections: np.ndarray) -> float:
+    return float(mean_aps(truth, detections, np.ones((1, len(truth)), bool))[0])
+
+
+def _matched(truth: DetectionSet, detections: np.ndarray, **parameters: Any) -> Any:
     count, num_classes = len(truth), len(truth.classes)
     numbered = replace(truth, image_ids=np.arange(1, count + 1), category_ids=tuple(range(1, num_classes + 1)))
     coco = COCO(numbered.to_coco())
     rows = detections.astype(np.float64)
     rows[:, 3:5] -= rows[:, 1:3]
     rows[:, [0, 6]] += 1
-    evaluation: Any = COCOeval(coco, coco.load_res(rows), "bbox")
+    evaluation = COCOeval(coco, coco.load_res(rows), "bbox")
+    for name, value in parameters.items():
+        setattr(evaluation.params, name, value)
     evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summary_lines()
-    scores = {name: float(value) for name, value in zip(COCO_SCORES, evaluation.stats, strict=True) if value >= 0}
-
-    # (IoU thresholds, 101 recalls, classes), over all sizes and up to 100 detections an image.
-    precision, score_at = (np.asarray(evaluation.eval[key])[..., 0, -1] for key in ("precision", "scores"))
-    recall = np.linspace(0, 1, precision.shape[1])
-    boxes = np.bincount(truth.labels[~truth.crowd], minlength=num_classes)
-    per_class, thresholds = {}, [UNSCORED_THRESHOLD] * num_classes
-    for label in np.flatnonzero(boxes):
-        f1 = 2 * precision[0, :, label] * recall / np.maximum(precision[0, :, label] + recall, 1e-9)
-        if f1.max() > 0:
-            thresholds[label] = math.floor(score_at[0, f1.argmax(), label] * 1e4) / 1e4
-        per_class[truth.classes[label]] = {
-            "boxes": int(boxes[label]),
-            "AP": float(precision[:, :, label].mean()),
-            "AP50": float(precision[0, :, label].mean()),
-            "best F1": float(f1.max()),
-            "at threshold": thresholds[label],
-        }
-    return BoxScores(scores, per_class, thresholds)
+    return evaluation

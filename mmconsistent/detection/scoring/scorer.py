@@ -1,0 +1,111 @@
+"""Running a detector over a labelled set, and scoring what it finds. Training's validation and ``test`` share it."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from mmengine.dist import get_dist_info
+from mmengine.structures import InstanceData
+from rich.console import Console
+from rich.progress import track
+
+from mmconsistent.data.class_matching import ClassMatch, match_classes
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.images import PathList, UnreadableImage
+from mmconsistent.data.samplers import share_of
+from mmconsistent.detection.data.framing import Framing
+from mmconsistent.detection.data.views import View
+from mmconsistent.detection.detectors.base import Detector
+from mmconsistent.detection.inference.detect import detect
+from mmconsistent.detection.model import ConsistentTeacher
+from mmconsistent.detection.scoring.metrics import COCO_BOX_LIMIT, box_limit, score_boxes
+from mmconsistent.detection.scoring.significance import map_interval
+from mmconsistent.engine.distributed import gather_lists
+from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.loading import prefetch
+
+Find = Callable[[list[list[View]]], list[InstanceData]]  # images, as ``Framing`` gives them -> the boxes of each
+
+
+@dataclass(frozen=True)
+class BoxScorer:
+    """Every rank makes the same calls, and gets the same results.
+
+    Attributes:
+        truth: An upright set. Its classes are matched with a detector's by name.
+        rename: The truth's name for some of the detector's classes.
+    """
+
+    truth: DetectionSet
+    framing: Framing
+    batch_size: int = 8
+    rename: Mapping[str, str] | None = None
+
+    def evaluate(self, model: ConsistentTeacher) -> tuple[Evaluation, np.ndarray]:
+        """The scores of the model's predicting detector, and the detections behind them."""
+        truth, match, detector = self.truth, self._match(model.predictor), self._roomy(model.predictor)
+        detections = self.detect_all(detector)
+        scores, per_class, thresholds = score_boxes(truth, detections)
+        if match.unknown:
+            shared = [row["AP"] for name, row in per_class.items() if name not in match.unknown]
+            scores["mAP_shared_classes"] = float(np.mean(shared))
+        details = {
+            "interval": map_interval(truth, detections),
+            "images": len(truth),
+            "boxes": len(truth.boxes),
+            "image_size": self.framing.image_size,
+            "scored_model": model.predict_with,
+            "scored_detector": model.students[-1],
+            "score_threshold": detector.post_processor.score_thr,
+            "max_boxes": detector.post_processor.max_per_img,
+            **match.details,
+            "class_thresholds": dict(zip(truth.classes, thresholds, strict=True)),
+            "per_class": per_class,
+        }
+        return Evaluation(scores, details), detections
+
+    def detect_all(self, detector: Detector) -> np.ndarray:
+        """Rows as ``score_boxes`` takes them, with the truth's labels. Boxes of classes that it lacks are dropped."""
+        set_labels = self._match(detector).set_labels
+        rows = find_rows(self.truth.paths, self.framing, partial(detect, self._roomy(detector)), self.batch_size)
+        rows[:, 6] = set_labels[rows[:, 6].astype(int)]
+        return rows[rows[:, 6] >= 0]
+
+    def _match(self, detector: Detector) -> ClassMatch:
+        return match_classes(detector.classes, self.truth.classes, self.truth.labels[~self.truth.crowd], self.rename)
+
+    def _roomy(self, detector: Detector) -> Detector:
+        """With room for the truth's fullest image. A copy gets it, since these labels must not change training."""
+        if (limit := box_limit(self.truth)) > max(COCO_BOX_LIMIT, detector.post_processor.max_per_img):
+            detector = detector.twin()
+            detector.widen_limits(max_boxes=limit)
+        return detector
+
+
+def find_rows(
+    paths: PathList, framing: Framing, find: Find, batch_size: int, skip_unreadable: bool = False
+) -> np.ndarray:
+    """(K, 7) what ``find`` gives for all the images, in their order. Each image is seen by exactly one rank."""
+    rank, ranks = get_dist_info()
+    own = share_of(len(paths), rank, ranks)
+    batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
+    rows = [np.zeros((0, 7))]
+    with closing(prefetch(partial(_read_batch, paths, framing, batches, skip_unreadable), range(len(batches)))) as read:
+        hidden = rank > 0 or not sys.stderr.isatty()
+        for views in track(read, "Scoring", len(batches), console=Console(stderr=True), transient=True, disable=hidden):
+            for index, found in zip(views, find(list(views.values())), strict=True):
+                rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
+    return np.concatenate(gather_lists(rows))
+
+
+def _read_batch(
+    paths: PathList, framing: Framing, batches: Sequence[range], skip_unreadable: bool, number: int
+) -> dict[int, list[View]]:
+    views = {}
+    for index in batches[number]:
+        with suppress(UnreadableImage) if skip_unreadable else nullcontext():
+            views[index] = framing.read(paths[index])
+    return views

@@ -1,0 +1,32 @@
+"""Scoring any detector on any labelled set."""
+
+from mmengine.dist import is_main_process
+
+from mmconsistent.data.formats import choose_source, read_detection
+from mmconsistent.detection.data.framing import Framing
+from mmconsistent.detection.scoring.results import write_results
+from mmconsistent.detection.scoring.scorer import BoxScorer
+from mmconsistent.engine.checkpoint import Checkpoint, restore_model
+from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.scoring import ScoringRequest
+from mmconsistent.errors import UserError
+
+
+def score_detector(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
+    path, images, split = request.path, request.images, request.split
+    labelled = read_detection(path, images, split=split, missing_labels=request.missing_labels, validation=True)
+    truth = labelled.upright().without_empty_boxes()
+    if truth.crowd.all():
+        raise UserError(f"The {len(truth)} images of {path} have no boxes, so nothing can be scored.")
+    framing = Framing.of(checkpoint.meta.config["data"], checkpoint.meta.pixel_range)
+    if request.image_size:
+        framing = framing.resized(request.image_size)
+    scorer = BoxScorer(truth, framing, rename=request.rename)
+    evaluation, detections = scorer.evaluate(restore_model(checkpoint).to(current_device()))
+    if len(labelled.unlabeled):
+        evaluation.details["images_without_labels"] = len(labelled.unlabeled)
+    if request.out and is_main_process():
+        source = choose_source(path, split, "detection")
+        evaluation.details |= write_results(truth, detections, request.out, source, images)
+    return evaluation
