@@ -37,7 +37,8 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, struct.error)
+_BAD_TAG_ERRORS = (TypeError, LookupError, ArithmeticError, AssertionError)  # from a TIFF whose header holds nonsense
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, *_BAD_TAG_ERRORS)
 _TO_RAW_BYTES = {byte: 0xDC00 + byte for byte in range(128, 256)}  # how Python holds a name's undecodable bytes
 _FROM_RAW_BYTES = {raw: byte for byte, raw in _TO_RAW_BYTES.items()}
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")

@@ -189,3 +189,16 @@ def test_cut_files_are_unreadable(tmp_path, name):
         path.write_bytes(whole[:length])
         with pytest.raises(UnreadableImage):
             read_image(path)
+
+
+def test_a_damaged_tiff_header_is_read_or_named(tmp_path):
+    path = tmp_path / "a.tif"
+    saved(path, np.ones((8, 8, 5), np.uint16), photometric="minisblack", planarconfig="contig")
+    whole, refused = path.read_bytes(), 0
+    for position in range(8, 160):
+        path.write_bytes(whole[:position] + b"\2" + whole[position + 1 :])
+        try:
+            assert read_image(path).shape[1::-1] == image_size(path)
+        except UnreadableImage:
+            refused += 1
+    assert refused > 10
