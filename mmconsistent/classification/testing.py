@@ -45,4 +45,6 @@ def score_classifier(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluat
         "per_class": per_class_scores(confusion, classes),
         "confusion_matrix": confusion.tolist(),
     }
+    if len(samples.unlabeled):
+        details["images_without_labels"] = len(samples.unlabeled)
     return Evaluation(scores, details)

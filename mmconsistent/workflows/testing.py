@@ -11,6 +11,8 @@ from mmengine.config import Config
 from mmengine.dist import barrier, is_main_process
 
 from mmconsistent.data.formats import has_split
+from mmconsistent.data.formats.files import absolute
+from mmconsistent.data.formats.source import Task as LabelKind
 from mmconsistent.data.images import StrPath
 from mmconsistent.data.outputs import naming_errors
 from mmconsistent.data.writers import refuse_existing
@@ -49,15 +51,16 @@ def test(
         missing_labels: What an image without labels is, as in ``read_detection``.
     """
     join_job(launcher)
-    if split is None:
-        split = next((part for part in PARTS if has_split(data, part)), None)
     checkpoint = open_model(model)
     task = find_task(checkpoint.meta.task)
     if image_size is not None:
         if image_size < task.least_image_size:
             raise UserError(f"--image-size must be at least {task.least_image_size}, not {image_size}.")
         check_fixed_size(checkpoint.meta.config["model"], image_size)
-    folder = None if images is None else Path(images)
+    if split is None:
+        kind: LabelKind = "detection" if task.finds_boxes else "classification"
+        split = next((part for part in PARTS if has_split(data, part, kind)), None)
+    folder = None if images is None else absolute(images)
     request = ScoringRequest(Path(data), folder, split, missing_labels, rename or {}, image_size, _free(out, task))
     evaluation = task.score(checkpoint, request)
     return _with_warnings({"data": str(data), "split": split or "all", **evaluation.scores, **evaluation.details})
@@ -115,7 +118,7 @@ def _with_warnings(results: dict[str, Any]) -> dict[str, Any]:
             "without. If it has another name for one, add --rename MODEL_CLASS=SET_CLASS."
         )
     if count := results.get("images_without_labels"):
-        warnings.append(f"{count:,} images have no labels and were left out. See --missing-labels.")
+        warnings.append(f"{count:,} images have no labels and were left out.")
     for warning in warnings if is_main_process() else ():
         print(f"warning: {warning}", file=sys.stderr)
     return results

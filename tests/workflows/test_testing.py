@@ -100,6 +100,17 @@ def test_pycocotools_gives_the_results_the_same_map(change, found_labels, detect
         assert 0.02 < results["mAP"] == pytest.approx(pycocotools_map(results), abs=1e-6)
 
 
+def test_boxes_in_fractions_get_labels_in_pixels_beside_the_results(found_labels, detection_run, tmp_path):
+    labels = json.loads(found_labels)
+    for box in labels["annotations"]:
+        x1, y1, x2, y2 = np.cumsum(np.reshape(box["bbox"], (2, 2)), axis=0).ravel().clip(0, 96) / 96
+        box["bbox"] = [x1, y1, x2 - x1, y2 - y1]
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    results = test(detection_run, tmp_path / "labels.json", out=tmp_path / "results.json")
+    assert 0.02 < results["mAP"] == pytest.approx(pycocotools_map(results), abs=1e-6)
+    assert COCO(results["results_labels"]).getImgIds() == [image["id"] for image in labels["images"]]
+
+
 def test_other_formats_get_coco_labels_beside_the_results(found_labels, scenes, detection_run, tmp_path):
     (tmp_path / "labels.json").write_text(found_labels)
     write_detections(read_detection(tmp_path / "labels.json"), None, tmp_path / "yolo", "yolo", input_root=scenes)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.formats import read_source
 from mmconsistent.data.formats.coco import as_id
 from mmconsistent.data.formats.files import clean_name, read_json
-from mmconsistent.data.formats.layout import Source
+from mmconsistent.data.formats.reading import read_source
+from mmconsistent.data.formats.source import Source
 from mmconsistent.data.frames import boxes_to_upright
-from mmconsistent.data.images import StrPath, read_header
+from mmconsistent.data.images import read_header
 from mmconsistent.data.writers import write_json
 from mmconsistent.engine.scoring import labels_beside
 
@@ -19,18 +19,17 @@ _PROBES = np.array([[0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1]], np.float64)  # th
 
 
 def write_results(
-    truth: DetectionSet, detections: np.ndarray, out: Path, source: Source | None, images: StrPath | None = None
+    truth: DetectionSet, detections: np.ndarray, out: Path, source: Source | None, images: Path | None = None
 ) -> dict[str, str]:
     """Writes ``out``, and returns its name and that of the COCO labels that go with it.
 
-    Those are ``source``, if it is a COCO file of just these images. Any other labels are written beside ``out``.
+    Those are ``source``, if it is a COCO file of just these images and boxes. Other labels are written beside ``out``.
     """
-    labelled = read_source(source, images, validation=True) if source and source.kind == "coco" else None
-    if source and isinstance(labelled, DetectionSet) and list(labelled.paths) == list(truth.paths):
-        labels_file, document = source.path, read_json(source.path)
+    if source and (as_written := _as_written(source, images, truth)):
+        labels_file, (labelled, document) = source.path, as_written
         detections = _in_frames_of(labelled, detections)
-        image_ids = _own_ids(labelled.image_ids.tolist(), document["images"])
-        category_ids = _own_category_ids(truth, labelled, document["categories"])
+        image_ids = [record["id"] for record in document["images"]]
+        category_ids = _own_category_ids(truth, document)
     else:
         labels_file, document = labels_beside(out), truth.to_coco()
         document["info"]["generator"] = "mmconsistent predict"  # so that it is never taken for the user's labels
@@ -50,22 +49,23 @@ def write_results(
     return {"results": str(out), "results_labels": str(labels_file)}
 
 
-def _own_ids(ids: list[int], records: list[dict[str, Any]]) -> list[Any]:
-    """As the file spells them. A set numbers its images from 1 where their ids are no distinct integers."""
-    spelt = [record.get("id", record.get("file_name")) for record in records]
-    by_number = {as_id(own): own for own in spelt}
-    if len(by_number) == len(spelt) and all(isinstance(number, int) and abs(number) < 2**63 for number in by_number):
-        return [by_number[number] for number in ids]
-    return [spelt[number - 1] for number in ids]
+def _as_written(source: Source, images: Path | None, truth: DetectionSet) -> tuple[DetectionSet, dict[str, Any]] | None:
+    """The set in the labels' own frames, and its document. None if COCO's tools would read other boxes there."""
+    if source.kind != "coco":
+        return None
+    labelled, document = read_source(source, images).labelled, read_json(source.path)
+    assert isinstance(labelled, DetectionSet)
+    stated_widths = sorted(float((record.get("bbox") or [0] * 4)[2]) for record in document["annotations"])
+    is_plain = np.allclose(stated_widths, np.sort(labelled.boxes[:, 2] - labelled.boxes[:, 0]), atol=0.01)
+    has_ids = len({record.get("id") for record in document["images"]} - {None}) == len(truth)
+    return (labelled, document) if is_plain and has_ids and list(labelled.paths) == list(truth.paths) else None
 
 
-def _own_category_ids(truth: DetectionSet, labelled: DetectionSet, records: list[dict[str, Any]]) -> list[Any]:
-    """None for a class that the file lacks."""
-    by_id = {as_id(record["id"]): record["id"] for record in records}
-    by_name = {clean_name(str(record["name"])): record["id"] for record in reversed(records)}
-    are_kept = all(number in by_id for number in labelled.category_ids)
-    pairs = zip(labelled.classes, labelled.category_ids, strict=True)
-    ids = {name: by_id[number] if are_kept else by_name.get(name) for name, number in pairs}
+def _own_category_ids(truth: DetectionSet, document: dict[str, Any]) -> list[Any]:
+    """None for a class that the file lacks. Of categories with one name, the first that is used stands for all."""
+    used = {as_id(record["category_id"]) for record in document["annotations"]}
+    records = sorted(document["categories"], key=lambda record: as_id(record["id"]) not in used)
+    ids = {clean_name(str(record["name"])): record["id"] for record in reversed(records)}
     return [ids.get(name) for name in truth.classes]
 
 
