@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmconsistent.backbones import backbone_settings
+from mmconsistent.data.data_root import move_root
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
 from mmconsistent.engine.tasks import task_of
@@ -44,7 +45,9 @@ def load_recipe(
         task_of(recipe.model).set_backbone(recipe, backbone_settings(str(backbone)))
     if amp:
         recipe.optim_wrapper.type = "AmpOptimWrapper"
-    options = {"work_dir": work_dir, "data.root": data_root, "load_from": init}
+    if data_root is not None:
+        move_root(recipe.data, data_root, replaced=cfg_options or ())
+    options = {"work_dir": work_dir, "load_from": init}
     recipe.merge_from_dict({key: str(value) for key, value in options.items() if value is not None})
     recipe.merge_from_dict(
         {"resume": resume and "latest", "launcher": launcher} | ({} if seed is None else {"seed": seed})

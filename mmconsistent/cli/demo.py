@@ -11,10 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from mmconsistent.reports.summary import summary
     from mmconsistent.workflows.demo import run_demo
 
     metrics = run_demo(args.work_dir, args.resume, args.max_iters)
-    print(f"\nLabelled only:    {100 * metrics['comparison']['labeled_only']:.1f} mAP")
+    print("", *summary(metrics), sep="\n")
+    print(f"Labelled only:    {100 * metrics['comparison']['labeled_only']:.1f} mAP")
     print(f"Semi-supervised:  {100 * metrics['comparison']['with_unlabeled']:.1f} mAP")
-    print(f"{metrics['verdict']}\nReport: {args.work_dir / 'report.html'}")
+    print(f"Report: {args.work_dir / 'report.html'}")
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 
+from mmconsistent.cli.check import add_missing_labels
 from mmconsistent.cli.options import TRAIN_OPTIONS, add_train_options, chosen
 
 
@@ -9,16 +10,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tasks = parser.add_subparsers(dest="task", required=True)
     detection = tasks.add_parser("detection", help="boxes, from labelled and unlabelled images")
     detection.add_argument(
-        "--labeled", required=True, metavar="PATH", help="COCO, VOC, YOLO or CSV labels, or their folder"
+        "--labeled",
+        required=True,
+        nargs="+",
+        metavar="PATH",
+        help="labels in any format, or their folder; several sets are joined",
     )
-    detection.add_argument("--unlabeled", metavar="DIR", help="a folder of images, nested or not")
+    detection.add_argument("--unlabeled", nargs="+", metavar="PATH", help="folders of images, nested or not")
+    add_missing_labels(detection)
     detection.add_argument("--no-compare", dest="compare", action="store_false", help="skip the labelled-only run")
     classification = tasks.add_parser("classification", help="a class for each image")
-    classification.add_argument("--data", dest="labeled", required=True, metavar="PATH", help="class folders, or a CSV")
-    classification.set_defaults(unlabeled=None, compare=False)
+    classification.add_argument(
+        "--data",
+        dest="labeled",
+        required=True,
+        nargs="+",
+        metavar="PATH",
+        help="class folders, or a CSV; several sets are joined",
+    )
+    classification.set_defaults(unlabeled=None, compare=False, missing_labels="auto")
     for task in (detection, classification):
         task.add_argument(
-            "--val", metavar="PATH", help="default: the data's own validation split, else a held-out fifth"
+            "--val", nargs="+", metavar="PATH", help="default: the data's own validation split, else a held-out fifth"
         )
         task.add_argument("--images", metavar="DIR", help="the labelled images (default: the usual places)")
         task.add_argument("--size", choices=("tiny", "base"), help="default: base with a GPU, tiny without")
@@ -28,15 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from mmconsistent.engine.distributed import leave_job
-    from mmconsistent.reports.page import HEADLINE_SCORES
+    from mmconsistent.reports.summary import summary
     from mmconsistent.workflows.fitting import fit
 
-    options = chosen(args, (*TRAIN_OPTIONS, "unlabeled", "compare", "val", "images", "size", "hours"))
+    options = chosen(args, (*TRAIN_OPTIONS, "unlabeled", "compare", "val", "images", "missing_labels", "size", "hours"))
     metrics = fit(args.task, args.labeled, **options)
     leave_job()
-    scores = ", ".join(f"{name} {100 * metrics[name]:.1f}" for name in HEADLINE_SCORES if name in metrics)
-    print(f"\n{metrics['data']}\nAfter the last step: {scores}.")
-    if "verdict" in metrics:
-        print(metrics["verdict"])
+    print("", *summary(metrics), metrics["data"], sep="\n")
     print(f"Model: {args.work_dir}/best.pth\nReport: {args.work_dir}/report.html")
     return 0

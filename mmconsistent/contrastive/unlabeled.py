@@ -13,6 +13,8 @@ from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
 from mmconsistent.data.splits import split_hash
+from mmconsistent.data.stored_split import StoredSplit
+from mmconsistent.data.trained_images import TrainedImages
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TaskData
 from mmconsistent.engine.registry import BATCHES, DATA, call_with_settings
 from mmconsistent.engine.units import Pixels
@@ -43,6 +45,8 @@ class UnlabeledData(TaskData):
         if not self.root.is_dir():
             raise UserError(f"There is no folder {self.root}. Point --data-root at a folder of images.")
         paths = find_images(self.root)
+        if resumed := self.history.resumed:
+            return resumed.restore_unlabeled(paths)
         if self.exclude is not None:
             paths = paths.subset(~find_copies(paths, find_images(self.root / self.exclude)))
         if len(paths) < 2:
@@ -62,6 +66,10 @@ class UnlabeledData(TaskData):
 
     def split_hash(self) -> str:
         return split_hash(self.paths)
+
+    def stored_split(self) -> StoredSplit:
+        trained = (self.history.trained or TrainedImages()).extended(self.paths, [], by_content=bool(self.exclude))
+        return StoredSplit(unlabeled=[(path, 0, 0) for path in self.paths], trained=trained)
 
     def describe(self) -> str:
         return f"{len(self.paths):,} unlabelled images."

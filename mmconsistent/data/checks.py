@@ -16,7 +16,7 @@ from mmconsistent.data.accounting import account_for
 from mmconsistent.data.check_result import CheckResult, Origin, class_counts, without_boxes, write_contact_sheet
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet, box_areas
-from mmconsistent.data.duplicates import decoded_ahead, match_copies, thumbnail
+from mmconsistent.data.duplicates import match_copies
 from mmconsistent.data.formats import Paths, as_paths, images_if_needed, join_sets, source_of
 from mmconsistent.data.formats.files import SPLITS, absolute
 from mmconsistent.data.formats.layout import Layout, find_layout
@@ -27,6 +27,7 @@ from mmconsistent.data.formats.source import LabelledSet, Reading, Source, Task
 from mmconsistent.data.frames import FRAME_TOLERANCE, frame_is_unknown
 from mmconsistent.data.images import PathList, StrPath, UnreadableImage, find_images, read_header, unread_parts
 from mmconsistent.data.problems import Problem
+from mmconsistent.data.thumbnails import unreadable
 from mmconsistent.errors import UserError
 
 __all__ = ["CheckResult", "Problem", "check_path", "check_sets", "write_contact_sheet"]
@@ -128,11 +129,7 @@ def check_sets(splits: Mapping[str, LabelledSet], unlabeled: PathList | None = N
 
 
 def unreadable_images(paths: PathList) -> Iterator[Problem]:
-    for path in decoded_ahead(list(dict.fromkeys(paths))):
-        try:
-            thumbnail(path)
-        except UnreadableImage as error:
-            yield Problem("error", path, error.reason)
+    return (Problem("error", path, reason) for path, reason in unreadable(paths).items())
 
 
 def _partly_read_images(paths: PathList) -> Iterator[Problem]:

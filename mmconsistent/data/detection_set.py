@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from mmconsistent.data.class_names import joined_classes, relabel
 from mmconsistent.data.frames import FRAME_TOLERANCE, boxes_to_upright
 from mmconsistent.data.images import PathList, StrPath, UnreadableImage, as_positions, read_header
+from mmconsistent.data.once import once
 from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.data.problems import Problem, list_problems
 from mmconsistent.errors import UserError
@@ -184,6 +185,7 @@ class DetectionSet:
             raise UserError(list_problems(problems))
         return upright
 
+    @once
     def upright_where_possible(self) -> tuple["DetectionSet", list[Problem]]:
         """Like ``upright``, but an image that fails stays as it is and is listed."""
         sizes, boxes, areas = self.sizes.copy(), self.boxes.copy(), self.areas.copy()

@@ -1,36 +1,35 @@
 """Finding the same photo twice, also after it was re-encoded or resized. Crops and mirrorings are other photos.
 
-A k-d tree over 8x8 thumbnails proposes pairs, 32x32 thumbnails sift them, and the few that remain are compared
-closely. That last step bounds the largest local difference, not the mean, so that two scenes with one background
-differ by their objects.
+Thumbnails propose pairs and sift them, and the few that remain are compared closely. That last step bounds the
+largest local difference, not the mean, so that two scenes with one background differ by their objects.
 """
 
-import os
 import warnings
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
-from scipy.spatial import KDTree
 
-from mmconsistent.data.images import UnreadableImage, image_size, read_image
+from mmconsistent.data.image_cache import cached, file_version
+from mmconsistent.data.images import image_size, read_image
+from mmconsistent.data.nearest import nearest
+from mmconsistent.data.once import once
+from mmconsistent.data.thumbnails import SIDE, read_thumbnails
 
 # Tolerances are in levels of 255. They pass JPEG quality 40 and a reduction to a third.
-_COARSE_TOLERANCE = 8
-_THUMBNAIL_TOLERANCES = (10, 30, 30)  # Y, Cb, Cr
-_CLOSE_TOLERANCE = 12
-_MEAN_TOLERANCE = 3
+_THUMBNAIL_TOLERANCE, _MEAN_TOLERANCE = 10, 3
+_CLOSE_TOLERANCES = (4, 12)  # from a pair that is otherwise identical, to one with noise all over
 # This share of the local contrast is tolerated as well: compression blurs edges, and resizing also moves them.
-_RESIZED_EDGE_ALLOWANCE, _SAME_SIZE_EDGE_ALLOWANCE = 0.3, 0.1
-_CLOSE_COMPARISONS = 4  # per image, with those most alike; keeps the cost linear for frames from one fixed camera
-_THUMBNAIL_SIDE = 32
-_CLOSE_LONG_SIDE = 768
-_CELL_PER_CHANNEL = (4, 8, 8)  # pixels; JPEG keeps colour at a lower resolution than brightness
+_RESIZED_EDGES, _COMPRESSED_EDGES = 0.25, 0.1
+_LOSSLESS = (".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+_CLOSE_LONG_SIDE = 2048
+_COLOUR_CELL = 8  # pixels that are averaged; JPEG keeps colour at a lower resolution than brightness
+_TINY = 64  # in a picture with a shorter long side, every pixel counts
+_PROPOSALS = 2  # for each image
+_PATIENCE = 8  # a reference is given up after this many near misses, as happen with a fixed camera
 
 
 def find_copies(candidates: Sequence[str], references: Sequence[str]) -> np.ndarray:
@@ -38,121 +37,97 @@ def find_copies(candidates: Sequence[str], references: Sequence[str]) -> np.ndar
     return match_copies(candidates, references) >= 0
 
 
+@once
 def match_copies(candidates: Sequence[str], references: Sequence[str]) -> np.ndarray:
     """For each candidate, the position of a reference that it copies, or -1."""
-    index = _Index(references)
-    matches = np.full(len(candidates), -1)
-    for position, path in enumerate(decoded_ahead(candidates) if index.positions else ()):
-        matches[position] = next((other for other in index.near(path) if _same_photo(path, references[other])), -1)
+    if not len(candidates) or not len(references):
+        return np.full(len(candidates), -1)
+    ours, theirs = read_thumbnails(candidates), read_thumbnails(references)
+    by_digest = {digest: position for position, digest in enumerate(theirs["digest"].tolist()) if digest}
+    matches = np.array([by_digest.get(digest, -1) for digest in ours["digest"].tolist()])
+    rows = np.flatnonzero(matches < 0)
+    proposed = nearest(_coarse(ours)[rows], _coarse(theirs), _PROPOSALS)
+    pairs = np.column_stack([np.repeat(rows, proposed.shape[1]), proposed.ravel()])
+    copies = copies_among(pairs, candidates, references, ours, theirs)
+    matches[copies[::-1, 0]] = copies[::-1, 1]
     return matches
 
 
-def copy_groups(paths: Sequence[str]) -> np.ndarray:
-    """A group id per image, counting from 0 in order of appearance. Copies of one photo share an id."""
-    index = _Index(paths)
-    groups = np.arange(len(paths))
-    for position in index.positions:
-        for other in index.near(paths[position], before=position):
-            if groups[other] != groups[position] and _same_photo(paths[position], paths[other]):
-                low, high = sorted((groups[other], groups[position]))
-                groups[groups == high] = low
-    return np.unique(groups, return_inverse=True)[1]
+def copies_among(
+    pairs: np.ndarray,
+    paths: Sequence[str],
+    other_paths: Sequence[str],
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    most_misses: float = np.inf,
+) -> np.ndarray:
+    """Those of the (P, 2) positions in two lists of images, with these thumbnails, that show one photo.
+
+    The closest pairs are tried first, until ``most_misses`` more have failed than passed.
+    """
+    chunks = np.array_split(pairs, 1 + len(pairs) // 2000)
+    gaps = np.concatenate([_thumbnail_gaps(ours[chunk[:, 0]], theirs[chunk[:, 1]]) for chunk in chunks])
+    closest_first = pairs[np.argsort(gaps, kind="stable")[: np.isfinite(gaps).sum()]].tolist()
+    copies: list[list[int]] = []
+    misses: Counter[int] = Counter()
+    pending = (pair for pair in closest_first if misses[pair[1]] < _PATIENCE)
+    while misses.total() - len(copies) < most_misses and (batch := list(islice(pending, 16))):
+        files = [(paths[first], other_paths[second]) for first, second in batch]
+        with warnings.catch_warnings():  # as in read_thumbnails
+            verdicts = list(cached(_verdict, files, lambda pair: sorted(map(file_version, pair))))
+        copies += [pair for pair, verdict in zip(batch, verdicts, strict=True) if verdict == b"copy"]
+        misses.update(pair[1] for pair, verdict in zip(batch, verdicts, strict=True) if verdict != b"copy")
+    return np.array(copies, np.int64).reshape(-1, 2)
 
 
-def decoded_ahead(paths: Sequence[str]) -> Iterator[str]:
-    """The paths, each once its thumbnail is in the cache. Decoding is most of the cost, and threads can share it."""
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(paths), 256):
-            with warnings.catch_warnings():  # reading an image changes the filters, which threads would leave changed
-                list(pool.map(_readable, chunk := paths[start : start + 256]))
-            yield from chunk
-
-
-def thumbnail(path: str) -> np.ndarray:
-    """(3, 32, 32) YCbCr. Decodes the whole file, once while it is unchanged. Raises ``UnreadableImage``."""
-    return _thumbnail(path, _version(path))
-
-
-class _Index:
-    """The thumbnails of the readable ones among some images."""
-
-    def __init__(self, paths: Sequence[str]) -> None:
-        thumbnails = {position: small for position, path in enumerate(paths) if (small := _readable(path)) is not None}
-        self.positions = list(thumbnails)
-        self._thumbnails = np.array(list(thumbnails.values()), np.uint8).reshape(
-            -1, 3, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE
-        )
-        self._tree = KDTree(_coarse(self._thumbnails))
-
-    def near(self, path: str, before: int | None = None) -> list[int]:
-        """The positions of the few images that look most like this one from afar, the most alike first."""
-        if (small := _readable(path)) is None:
-            return []
-        rows = np.sort(self._tree.query_ball_point(_coarse(small)[0], _COARSE_TOLERANCE, p=np.inf)).astype(np.int64)
-        if before is not None:
-            rows = rows[rows < bisect_left(self.positions, before)]
-        if not len(rows):
-            return []
-        distances = np.square(self._thumbnails[rows].astype(np.int32) - small).sum(axis=(1, 2, 3))
-        nearest = rows[np.argsort(distances, kind="stable")[:_CLOSE_COMPARISONS]]
-        return [self.positions[row] for row in nearest if _same_thumbnail(small, self._thumbnails[row])]
-
-
-def _coarse(thumbnails: np.ndarray) -> np.ndarray:
-    """(N, 64) brightness."""
-    return thumbnails[..., 0, :, :].reshape(-1, 8, 4, 8, 4).mean(axis=(2, 4)).reshape(-1, 64)
-
-
-def _version(path: str) -> tuple[int, int] | None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size
-
-
-def _readable(path: str) -> np.ndarray | None:
-    try:
-        return thumbnail(path)
-    except UnreadableImage:
-        return None
-
-
-@lru_cache(maxsize=2**16)  # 3 kB each; a check and the search for copies after it decode each photo once
-def _thumbnail(path: str, version: tuple[int, int] | None) -> np.ndarray:
-    picture = Image.fromarray(read_image(path, min_long_side=8 * _THUMBNAIL_SIDE))
-    small = picture.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
-    return np.asarray(small.convert("YCbCr")).transpose(2, 0, 1)
-
-
-@lru_cache(maxsize=32)
-def _close_view(path: str, version: tuple[int, int] | None) -> Image.Image:
-    picture = Image.fromarray(read_image(path, min_long_side=2 * _CLOSE_LONG_SIDE))
-    picture.thumbnail((_CLOSE_LONG_SIDE, _CLOSE_LONG_SIDE), reducing_gap=None)
-    return picture.convert("YCbCr")
-
-
-def _same_thumbnail(small: np.ndarray, other: np.ndarray) -> bool:
-    excess = _excess(small, other, _RESIZED_EDGE_ALLOWANCE)
-    return bool((excess.max(axis=(1, 2)) <= _THUMBNAIL_TOLERANCES).all())
-
-
-def _same_photo(path: str, other: str) -> bool:
-    if path == other:
-        return True
-    views = _close_view(path, _version(path)), _close_view(other, _version(other))
-    allowance = _SAME_SIZE_EDGE_ALLOWANCE if image_size(path) == image_size(other) else _RESIZED_EDGE_ALLOWANCE
-    for channel, cell in enumerate(_CELL_PER_CHANNEL):
-        width, height = (max(min(sides) // cell, 1) for sides in zip(views[0].size, views[1].size, strict=True))
-        first, second = (view.getchannel(channel).resize((width, height), Image.Resampling.BILINEAR) for view in views)
-        excess = _excess(np.asarray(first), np.asarray(second), allowance)
-        if excess.max() > _CLOSE_TOLERANCE or excess.mean() > _MEAN_TOLERANCE:
-            return False
-    return True
-
-
-def _excess(first: np.ndarray, second: np.ndarray, edge_allowance: float) -> np.ndarray:
+def excess(first: np.ndarray, second: np.ndarray, edge_allowance: float) -> np.ndarray:
     """(..., H, W) how far two pictures differ beyond a share of the contrast of the edges that both have."""
     pair = np.array([first, second], np.int16)
     contrast = ndimage.morphological_gradient(pair, size=(1,) * (pair.ndim - 2) + (3, 3)).min(axis=0)
     return (np.abs(pair[0] - pair[1]) - edge_allowance * contrast).clip(min=0)
+
+
+def _coarse(thumbnails: np.ndarray) -> np.ndarray:
+    """(N, 384) sums of 2 × 2 pixels of brightness, and the colours."""
+    brightness = thumbnails["brightness"].reshape(-1, SIDE // 2, 2, SIDE // 2, 2).sum(axis=(2, 4), dtype=np.int16)
+    return np.hstack([brightness.reshape(len(thumbnails), -1), thumbnails["colour"].reshape(len(thumbnails), -1)])
+
+
+def _thumbnail_gaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """(P,) mean squared differences of pairs of thumbnails; infinite where they cannot be of one photo."""
+    differences = np.abs(ours["brightness"].astype(np.float32) - theirs["brightness"])
+    colours = np.abs(ours["colour"].astype(np.int16) - theirs["colour"]).max(axis=(1, 2, 3))
+    is_near = (differences.mean(axis=(1, 2)) <= _THUMBNAIL_TOLERANCE) & (colours <= 2 * _THUMBNAIL_TOLERANCE)
+    is_near &= (ours["digest"] != 0) & (theirs["digest"] != 0)
+    beyond = excess(ours["brightness"][is_near], theirs["brightness"][is_near], _RESIZED_EDGES)
+    is_near[is_near] = beyond.max(axis=(1, 2)) <= _THUMBNAIL_TOLERANCE
+    return np.where(is_near, np.square(differences).mean(axis=(1, 2)), np.inf)
+
+
+def _verdict(pair: tuple[str, str]) -> bytes:
+    return b"copy" if _same_photo(*pair) else b"other"
+
+
+def _same_photo(path: str, other: str) -> bool:
+    sizes = np.array([image_size(path), image_size(other)])
+    size = sizes.min(axis=0) * min(1, _CLOSE_LONG_SIDE / sizes.min(axis=0).max())
+    is_lossless = all(name.lower().endswith(_LOSSLESS) for name in (path, other))
+    if (sizes[0] != sizes[1]).any():
+        allowance, fine_cell = _RESIZED_EDGES, 3
+    else:
+        allowance, fine_cell = 0 if is_lossless else _COMPRESSED_EDGES, 2
+    ours, theirs = (read_image(name, min_long_side=_CLOSE_LONG_SIDE) for name in (path, other))
+    if allowance == 0 and (ours == theirs).mean() > 0.9:  # nothing was compressed, so whatever differs is content
+        return bool(np.abs(ours.astype(np.int16) - theirs).max() <= _CLOSE_TOLERANCES[0])
+    views = [Image.fromarray(pixels).convert("YCbCr") for pixels in (ours, theirs)]
+    for channel, cell in enumerate((1 if size.max() < _TINY else fine_cell, _COLOUR_CELL, _COLOUR_CELL)):
+        width, height = (size // cell).clip(min=1).astype(int).tolist()
+        first, second = (
+            np.asarray(view.getchannel(channel).resize((width, height), Image.Resampling.BILINEAR)) for view in views
+        )
+        noise = np.quantile(np.abs(first.astype(np.int16) - second), 0.9)
+        tolerance = np.clip(_CLOSE_TOLERANCES[0] + 4 * noise, *_CLOSE_TOLERANCES)
+        beyond = excess(first, second, allowance)
+        if beyond.max() > tolerance or beyond.mean() > _MEAN_TOLERANCE:
+            return False
+    return True

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 from fractions import Fraction
+from itertools import groupby
 from pathlib import PurePath
 
 import numpy as np
@@ -32,61 +32,33 @@ def draw_fold(count: int, percent: float, fold: int) -> np.ndarray:
     return np.sort(np.random.RandomState(fold).permutation(count)[:labelled])
 
 
-def stratified_fold(labels: ArrayLike, folds: int, fold: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def stratified_fold(
+    labels: ArrayLike, folds: int, fold: int, seed: int = 0, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Sorted training and validation positions of one fold, 0 to ``folds - 1``, with each class dealt evenly.
 
-    A class with a single sample stays in training in every fold.
+    Samples with one id in ``groups`` stay together. A class with a single group stays in training in every fold.
     """
     labels = np.asarray(labels)
     if folds < 2 or not 0 <= fold < folds:
         raise UserError(f"Fold {fold} of {folds} does not exist: use at least 2 folds, and count them from 0.")
+    groups = np.arange(len(labels)) if groups is None else groups
+    sizes = np.bincount(groups)
     order = np.random.RandomState(seed).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    _, class_of, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    val = np.sort(order[class_sizes[class_of[order]] > 1][fold::folds])
-    if not len(val):
-        raise UserError(f"{len(labels)} images are too few for {folds} folds. Add images or give a validation set.")
-    return np.setdiff1d(np.arange(len(labels)), val), val
-
-
-def hold_out(labelled: DetectionSet | ClassificationSet, share: float = 0.2) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted training and validation positions, with about ``share`` of the images in validation.
-
-    An image's file name decides its side. So when labels are added, no image that an earlier model trained on moves
-    into validation. Every class stays in training, and gets a validation image where that allows it.
-    """
-    if not 0 < share < 1:
-        raise UserError(f"The share to hold out must be between 0 and 1, not {share}.")
-    count = len(labelled)
-    shows = np.zeros((count, len(labelled.classes)), bool)  # (N, C): the image shows the class
-    if isinstance(labelled, DetectionSet):
-        objects = labelled.without_empty_boxes()
-        shows[objects.owners[~objects.crowd], objects.labels[~objects.crowd]] = True
-    else:
-        shows[np.arange(count), labelled.labels] = True
-    left_in_training = shows.sum(axis=0)
-    digests = [hashlib.sha256(os.fsencode(PurePath(path).name)).digest() for path in labelled.paths]
-    draws = np.array([int.from_bytes(digest[:4], "big") / 2**32 for digest in digests])
-    order = np.argsort(draws, kind="stable")
-    in_val = np.zeros(count, bool)
-
-    def move_to_val(candidates: np.ndarray, wanted: int) -> None:
-        for image in candidates:
-            if wanted <= 0:
-                return
-            if not in_val[image] and (left_in_training[shows[image]] > 1).all():
-                in_val[image] = True
-                left_in_training[shows[image]] -= 1
-                wanted -= 1
-
-    for label in np.argsort(left_in_training, kind="stable"):  # the rarest class has the least choice
-        if not shows[in_val, label].any():
-            move_to_val(order[shows[order, label]], 1)
-    move_to_val(order[draws[order] < share], count)
-    if not shows[in_val].any():
+    order = order[np.lexsort((-sizes[groups[order]], labels[order]))]
+    firsts = order[np.sort(np.unique(groups[order], return_index=True)[1])]  # a group counts for one class
+    fold_of, totals = np.full(len(sizes), -1), [0] * folds
+    for _, members in groupby(firsts.tolist(), labels.__getitem__):
+        own, class_groups = [0] * folds, groups[list(members)].tolist()
+        for group in class_groups if len(class_groups) > 1 else ():
+            fold_of[group] = emptiest = min(zip(own, totals, range(folds), strict=True))[2]
+            own[emptiest] += sizes[group]
+            totals[emptiest] += sizes[group]
+    in_val = fold_of[groups] == fold
+    if not in_val.any():
         raise UserError(
-            f"None of the {count} labelled images can be held out: validation needs an example, and training one "
-            "of every class. Label more images or give a validation set."
+            f"{len(labels)} images, in {len(firsts)} groups of like images, are too few for {folds} folds. "
+            "Add images or give a validation set."
         )
     return np.flatnonzero(~in_val), np.flatnonzero(in_val)
 

@@ -61,6 +61,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     updater: dict[str, Any] | None = None  # only where a run can be resumed from it
     extras: dict[str, Any] = field(default_factory=dict)  # what hooks added; under "meta", what they added to that
+    path: Path | None = None  # the file that it was read from
 
     def as_stored(self) -> dict[str, Any]:
         """The dict in the file, which is also what hooks see."""
@@ -126,6 +127,7 @@ def load_checkpoint(model: str | Path) -> Checkpoint:
     except (KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{path} is damaged: its meta is incomplete.") from error
     screen_settings(checkpoint.meta, path)
+    checkpoint.path = path
     return checkpoint
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from mmconsistent.data.images import find_pixel_range
 from mmconsistent.data.pixel_range import PixelRange
+from mmconsistent.data.split_history import SplitHistory
+from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.meaning import check_same_meaning
 from mmconsistent.engine.tasks import find_task
@@ -29,6 +31,20 @@ class TaskData(ABC):
     The constructor takes ``root``, ``image_size`` and ``classes`` (None to read them from the labels), and reads
     nothing: each split is read when first used, so scoring needs no training files.
     """
+
+    history = SplitHistory()
+
+    def follow(self, history: SplitHistory) -> None:
+        """Called before any split is used, for a run that resumes, starts from or scores an earlier one."""
+        self.history = history
+
+    def describe_val(self) -> str:
+        """Which images are scored. It needs no training files."""
+        return "the validation set"
+
+    def stored_split(self) -> StoredSplit | None:
+        """What the run folder keeps, and ``history`` gives back."""
+        return None
 
     @property
     @abstractmethod

@@ -75,6 +75,11 @@ class RunFolder:
             raise UserError(f"Every checkpoint in {self.path} is damaged. Start again in another --work-dir.")
         return None
 
+    def delivered(self) -> dict[str, Any]:
+        """The step, scores and details of best.pth, for metrics.json."""
+        meta = load_checkpoint(self.best).meta
+        return {"step": meta.step, **meta.scores, **meta.details}
+
     def save_step(self, checkpoint: Checkpoint, keep: int) -> None:
         path = self.path / f"step_{checkpoint.meta.step}.pth"
         save_checkpoint(path, checkpoint)

@@ -21,12 +21,13 @@ from mmconsistent import __version__
 from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint, load_weights, save_checkpoint
 from mmconsistent.engine.config import check_top_level, config_text, plain, plain_settings
 from mmconsistent.engine.distributed import current_device, gather_lists, join_job, naming_lost_ranks
+from mmconsistent.engine.earlier_run import store_split, training_data
 from mmconsistent.engine.hooks import build_hook, uncalled_methods
 from mmconsistent.engine.interfaces import Evaluation, Evaluator, MicroBatch, TaskData, TrainableModel
 from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.loop import LoopSettings, StepLoop
 from mmconsistent.engine.progress import MessageHubHook, ProgressHook, SkippedStepsHook
-from mmconsistent.engine.registry import DATA, EVALUATORS, MODELS, build, call_with_settings
+from mmconsistent.engine.registry import EVALUATORS, MODELS, build, call_with_settings
 from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
@@ -51,7 +52,8 @@ class StepRunner(Runner):
     epoch = 0  # as in MMEngine's loop over iterations, the whole run is one epoch
     max_epochs = 1
 
-    def __init__(self, config: Config, log_level: str = "INFO") -> None:
+    def __init__(self, config: Config, log_level: str = "INFO", data: TaskData | None = None) -> None:
+        """``data`` is another runner's, for a run that must have the same split."""
         check_top_level(config)
         join_job(config.get("launcher", "none"))
         seed = config.get("seed", 0)
@@ -66,9 +68,7 @@ class StepRunner(Runner):
         self._custom_hooks = [build_hook(hook) for hook in config.get("custom_hooks") or []]
         first_step = self._resumed.meta.step if self._resumed else 0
         self._backends = build_backends(config.get("vis_backends", DEFAULT_BACKENDS), self.folder.path, first_step)
-        self.data: TaskData = build(DATA, config.data)
-        if self._resumed:
-            self.data.pixel_range = self._resumed.meta.pixel_range
+        self.data = data or training_data(config, self._resumed)
         stages = plan_stages(config, self.data, seed, loop_settings.max_iters)
         self.evaluator: Evaluator = build(EVALUATORS, config.evaluator, data=self.data)
         self.stop_request = StopRequest()
@@ -76,6 +76,7 @@ class StepRunner(Runner):
         self.evaluation = Evaluation({})
         self.best: dict[str, float] | None = None  # the step and main score of best.pth
         self._split_hash, self._log_level = self.data.split_hash(), log_level
+        self._image_hashes: dict[str, Any] = {}
         self._earlier_seconds, self._started = 0.0, time.monotonic()
 
         self._claim_folder(bool(config.get("resume")))
@@ -227,7 +228,7 @@ class StepRunner(Runner):
 
     def _checkpoint(self, meta: Meta, with_updater: bool) -> Checkpoint:
         updater = self.train_loop.updater_state() if with_updater else None
-        stored = Checkpoint(meta, self.model.state_dict(), updater).as_stored()
+        stored = Checkpoint(meta, self.model.state_dict(), updater, self._image_hashes).as_stored()
         self.call_hook("before_save_checkpoint", checkpoint=stored)
         return Checkpoint.from_stored(stored)
 
@@ -312,6 +313,7 @@ class StepRunner(Runner):
             handler.setLevel(self._log_level)
         self.folder.rewind_history(self.iter, self._validation_due)
         self.folder.write_text("config.py", config_text(self.settings))
+        self._image_hashes = store_split(self.data, self._split_hash, self.folder.path)
         self.logger.info(f"{self.data.describe()} Split {self._split_hash}, seed {self.seed}.")
         for hook in self._custom_hooks:
             if names := uncalled_methods(hook):
@@ -344,7 +346,7 @@ class StepRunner(Runner):
             for key in ("task", "seed", "split_hash", "global_batch", "best", "seconds", "versions")
         }
         facts |= {"steps": self.iter, "main_score": self.evaluator.main_score, "data": self.data.describe()}
-        facts |= {"headline_scores": list(self.task.headline_scores)}
+        facts |= {"headline_scores": list(self.task.headline_scores), "delivered": self.folder.delivered()}
         facts |= {"hardware": f"{self.world_size} × {_device_name()}"}
         with torch.no_grad():
             figures = self.evaluator.figures(self.model.eval())

@@ -12,8 +12,9 @@ from mmengine.dist import is_main_process
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.config import check_top_level
 from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.earlier_run import data_after
 from mmconsistent.engine.loading import using_workers
-from mmconsistent.engine.registry import DATA, EVALUATORS, build
+from mmconsistent.engine.registry import EVALUATORS, build
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.engine.tasks import task_of
 
@@ -54,11 +55,10 @@ def score_checkpoint(config: Config, checkpoint: Checkpoint, out: Path | None = 
     ``out`` is for a task that finds boxes, whose evaluator writes them there.
     """
     check_top_level(config)
-    data = build(DATA, {**config.data, "classes": checkpoint.meta.classes})
-    data.pixel_range = checkpoint.meta.pixel_range
+    data = data_after(checkpoint, "score", {**config.data, "classes": checkpoint.meta.classes})
     model = restore_model(checkpoint, config.model).to(current_device())
     evaluator = build(EVALUATORS, config.evaluator, data=data)
     with using_workers(config.train_cfg.get("workers")):
         evaluation = evaluator.evaluate(model)
     written = evaluator.write_results(out) if out and is_main_process() else {}
-    return {**evaluation.scores, **evaluation.details, **written}
+    return {**evaluation.scores, **evaluation.details, **written, "split": data.describe_val()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +19,13 @@ from mmconsistent.engine.units import Pixels
 CACHE_BYTES = 2**29
 
 
-def read_samples(path: Path, images: Path | None, split: str | None, min_box: int) -> ClassificationSet:
+def read_samples(
+    path: Path, images: Path | None, split: str | None, min_box: int, missing_labels: str = "auto"
+) -> ClassificationSet:
     """Boxes with a side under ``min_box`` pixels are left out."""
     if detect_task(path) != "detection":
-        return read_classification(path, images, split=split)
-    boxes = ClassificationSet.from_boxes(read_detection(path, images, split=split))
+        return read_classification(path, images, split=split, missing_labels=missing_labels)
+    boxes = ClassificationSet.from_boxes(read_detection(path, images, split=split, missing_labels=missing_labels))
     assert boxes.crops is not None
     return boxes.subset((boxes.crops[:, 2:] - boxes.crops[:, :2] >= min_box).all(1))
 
@@ -51,6 +54,9 @@ class SampleData(ClassificationData):
         min_box: Boxes with a shorter side, in pixels, are left out.
     """
 
+    labels_for = None
+    layout = "a folder of images for each class, or a COCO, Pascal VOC or YOLO data set"
+
     def __init__(
         self,
         root: str,
@@ -64,8 +70,7 @@ class SampleData(ClassificationData):
         super().__init__(root, image_size, train, val, folds=None, drop_val_copies=drop_val_copies, classes=classes)
         self.min_box = min_box
 
-    def _read(self, labels: str, images: str | None, split: str | None) -> ClassificationSet:
-        return read_samples(self._existing(labels), self._existing(images) if images else None, split, self.min_box)
-
-    def _expected_layout(self) -> str:
-        return "It holds a folder of images for each class, or a COCO, Pascal VOC or YOLO data set."
+    def _read_set(
+        self, labels: list[Path], images: Path | None, split: str | None, **options: Any
+    ) -> ClassificationSet:
+        return read_samples(labels[0], images, split, self.min_box, options["missing_labels"])

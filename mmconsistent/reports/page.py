@@ -2,30 +2,19 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from mmconsistent.data.outputs import write_text
 from mmconsistent.errors import UserError
 from mmconsistent.reports.curves import draw_curves
 from mmconsistent.reports.run_files import BASELINE_FOLDER, read_history, read_metrics
+from mmconsistent.reports.summary import headline_scores, summary
 
-HEADLINE_SCORES = (
-    "mAP",
-    "AP50",
-    "AP75",
-    "student_mAP",
-    "accuracy",
-    "macro_f1",
-    "silhouette",
-    "nmi",
-    "ari",
-    "kmeans_accuracy",
-    "known_accuracy",
-)
 FAIRNESS_FACTS = {"steps": "steps", "split_hash": "splits", "seed": "seeds", "score_threshold": "score thresholds"}
 MAX_CLASS_ROWS = 200
 
@@ -43,8 +32,7 @@ class Run:
 
     @property
     def tables(self) -> dict[str, dict[str, dict[str, Any]]]:
-        per_class = self.metrics.get("per_class")
-        return self.metrics.get("tables", {}) | ({"Class": per_class} if per_class else {})
+        return _tables(self.metrics)
 
     @property
     def figures(self) -> dict[str, str]:
@@ -59,9 +47,11 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     """Write the page, by default into the first folder. A single run is shown beside its baseline, if it has one."""
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
-    verdict = read_metrics(folders[0]).get("verdict") if len(folders) == 1 else None
-    if verdict and read_metrics(folders[0] / BASELINE_FOLDER):
+    out, metrics = out or folders[0] / "report.html", read_metrics(folders[0]) if len(folders) == 1 else {}
+    if "comparison" in metrics and read_metrics(folders[0] / BASELINE_FOLDER):
         folders, names = [folders[0], folders[0] / BASELINE_FOLDER], ["With unlabelled images", "Labelled only"]
+        if metrics["comparison"]["best"] == "labeled_only":  # the run that gave best.pth comes first
+            folders, names = folders[::-1], names[::-1]
     runs = [
         Run(name, folder, read_metrics(folder), read_history(folder))
         for name, folder in zip(names, folders, strict=True)
@@ -75,39 +65,27 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     curves = draw_curves({run.name: run.history for run in runs}, runs[0].metrics.get("main_score"))
     page = templates.get_template("report.html").render(
         runs=runs,
-        verdict=verdict or _verdict(runs),
+        headlines=summary(metrics) if metrics else list(map(_headline, runs)),
+        delivered_tables=_tables(metrics.get("delivered", {})),
         differences=[
             name for key, name in FAIRNESS_FACTS.items() if len({json.dumps(run.metrics.get(key)) for run in runs}) > 1
         ],
-        score_names=[name for name in HEADLINE_SCORES if any(name in run.metrics for run in runs)],
+        score_names=list(dict.fromkeys(name for run in runs for name in headline_scores(run.metrics))),
         curves={title: _data_url(picture, "png") for title, picture in curves.items()},
         max_class_rows=MAX_CLASS_ROWS,
     )
-    out = out or folders[0] / "report.html"
-    out.write_text(page, encoding="utf-8")
+    write_text(out, page)
     return out
 
 
-def _verdict(runs: Sequence[Run]) -> str:
-    sentences = []
-    for run in runs:
-        score = next(
-            (
-                name
-                for name in (run.metrics.get("main_score"), *HEADLINE_SCORES)
-                if name in HEADLINE_SCORES and name in run.metrics
-            ),
-            None,
-        )
-        if not run.metrics:
-            sentences.append(f"{run.name} has not finished: it is at step {run.history[-1]['step']:,}.")
-        elif score:
-            sentences.append(
-                f"{run.name}: {100 * run.metrics[score]:.1f} {score} after {run.metrics['steps']:,} steps."
-            )
-        else:
-            sentences.append(f"{run.name} trained for {run.metrics['steps']:,} steps.")
-    return " ".join(sentences)
+def _headline(run: Run) -> str:
+    if not run.metrics:
+        return f"{run.name} has not finished: it is at step {run.history[-1]['step']:,}."
+    return f"{run.name}: {summary(run.metrics)[0]}"
+
+
+def _tables(model: Mapping[str, Any]) -> dict[str, dict[str, dict[str, Any]]]:
+    return model.get("tables", {}) | ({"Class": model["per_class"]} if model.get("per_class") else {})
 
 
 def _data_url(picture: bytes, kind: str) -> str:

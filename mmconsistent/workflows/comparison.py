@@ -7,10 +7,12 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.dist import barrier, master_only
+from mmengine.hooks import Hook
 
-from mmconsistent.data.outputs import written_atomically
 from mmconsistent.detection.scoring.significance import Difference, map_difference
-from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
+from mmconsistent.detection.teaching.learner import MAIN
+from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
+from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model, save_checkpoint
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
@@ -18,29 +20,46 @@ from mmconsistent.reports.page import write_report
 from mmconsistent.reports.run_files import BASELINE_FOLDER, METRICS_FILE, read_metrics
 
 DISPLACED_BEST = "best_with_unlabeled.pth"
+SETTLING = 0.1  # of the steps with the unlabelled loss; until then the moving average has hardly felt it
 
 
 def labeled_only(recipe: Config) -> Config:
     """The same split, steps, labelled batches and EMA, in a sub-folder of the run."""
     baseline = copy.deepcopy(recipe)
-    baseline.merge_from_dict({"batches.unlabeled": 0, "model.unlabeled.weight": 0.0})
+    for part in (baseline, *(baseline.get("stages") or {}).values()):
+        if "unlabeled" in part.get("batches", {}):
+            part["batches"]["unlabeled"] = 0
+        if part is baseline or "unlabeled" in part.get("model", {}):
+            part["model"]["unlabeled"] = {**(part["model"].get("unlabeled") or {}), "weight": 0.0}
     baseline.work_dir = str(Path(recipe.work_dir, BASELINE_FOLDER))
     return baseline
 
 
 def train_and_compare(recipe: Config) -> None:
-    """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model."""
+    """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model.
+
+    A model from before the unlabelled loss is a labelled-only model. So it cannot stand for the run with unlabelled
+    images, while the baseline may offer its best from any step.
+    """
     runner = StepRunner(recipe)
+    runner.register_hook(_ForgetUntaughtBest())
     runner.train()
-    baseline = StepRunner(labeled_only(recipe))
+    if (taught_after := _taught_after(runner)) is None or runner.iter <= taught_after:
+        _publish(runner.folder, {"verdict": "The run ended before the unlabelled loss began, so nothing is compared."})
+        return
+    baseline = StepRunner(labeled_only(recipe), data=runner.data)
     baseline.train()
 
+    own = load_checkpoint(_own_best(runner.folder))
+    if own.meta.step <= taught_after:  # a run that was not started by this comparison kept an earlier one
+        own = load_checkpoint(runner.folder.checkpoints()[0])
+        own.updater = None
     evaluator: Any = runner.evaluator
-    detections = [
-        evaluator.detect_all(restore_model(load_checkpoint(path)).to(current_device()).predictor)
-        for path in (_own_best(runner.folder), baseline.folder.best)
-    ]
-    _record(runner.folder, baseline.folder, map_difference(evaluator.data.val, *detections))
+    models = own, load_checkpoint(baseline.folder.best)
+    detections = [evaluator.detect_all(restore_model(model).to(current_device()).predictor) for model in models]
+    difference = map_difference(evaluator.data.val, *detections)
+    barrier()  # every rank has read the files that are about to be replaced
+    _deliver(runner.folder, *models, difference)
     barrier()
 
 
@@ -54,9 +73,26 @@ def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) 
         interval = "95% interval {:+.1f} to {:+.1f}".format(*(100 * end for end in difference.interval))
     return (
         f"{outcome}: {100 * with_unlabeled:.1f} mAP with them and {100 * labels_alone:.1f} on the labels alone, "
-        f"each at its best step ({100 * difference.value:+.1f}; {interval}). best.pth is the "
-        f"{'semi-supervised' if difference.value >= 0 else 'labelled-only'} model."
+        f"each at its best step ({100 * difference.value:+.1f}; {interval})."
     )
+
+
+class _ForgetUntaughtBest(Hook):
+    def before_val_epoch(self, runner: Any) -> None:
+        if runner.best and runner.best["step"] <= (_taught_after(runner) or 0) < runner.iter:
+            runner.best = None
+
+
+def _taught_after(runner: StepRunner) -> int | None:
+    """The step after which the model has learnt from unlabelled images; None if it never does."""
+    for stage in runner.train_loop.stages:
+        own, usual = (settings.get("unlabeled") or {} for settings in (stage.model_settings, runner.settings["model"]))
+        schedule = UnlabeledSchedule(**{**usual, **own})
+        starts_at_once = runner.model.started_trained and stage.model_settings.get("student", MAIN) == MAIN
+        steps = stage.steps[0 if starts_at_once else schedule.start_step :]
+        if schedule.weight > 0 and steps:
+            return steps.start + int(SETTLING * len(steps))
+    return None
 
 
 def _own_best(folder: RunFolder) -> Path:
@@ -66,27 +102,28 @@ def _own_best(folder: RunFolder) -> Path:
 
 
 @master_only
-def _record(folder: RunFolder, baseline: RunFolder, difference: Difference) -> None:
-    metrics, baseline_metrics = read_metrics(folder.path), read_metrics(baseline.path)
-    scores = metrics["best"]["score"], baseline_metrics["best"]["score"]
-    metrics["verdict"] = verdict(*scores, difference)
-    metrics["comparison"] = {
+def _deliver(folder: RunFolder, own: Checkpoint, baseline: Checkpoint, difference: Difference) -> None:
+    if own_wins := difference.value >= 0:
+        save_checkpoint(folder.best, own)
+        (folder.path / DISPLACED_BEST).unlink(missing_ok=True)
+    else:
+        save_checkpoint(folder.path / DISPLACED_BEST, own)
+        save_checkpoint(folder.best, baseline)
+    scores = own.meta.scores["mAP"], baseline.meta.scores["mAP"]
+    comparison = {
         "with_unlabeled": scores[0],
         "labeled_only": scores[1],
+        "steps": {"with_unlabeled": own.meta.step, "labeled_only": baseline.meta.step},
         "difference": difference.value,
         "interval": difference.interval,
-        "best": "with_unlabeled" if difference.value >= 0 else "labeled_only",
+        "best": "with_unlabeled" if own_wins else "labeled_only",
     }
-    own_best = _own_best(folder)
-    if difference.value >= 0:
-        own_best.replace(folder.best)
-    else:
-        _copy(own_best, folder.path / DISPLACED_BEST)
-        _copy(baseline.best, folder.best)
+    best = {"step": own.meta.step, "score": scores[0]}
+    _publish(folder, {"best": best, "verdict": verdict(*scores, difference), "comparison": comparison})
+
+
+@master_only
+def _publish(folder: RunFolder, results: dict[str, Any]) -> None:
+    metrics = read_metrics(folder.path) | results | {"delivered": folder.delivered()}
     folder.write_text(METRICS_FILE, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
     write_report([folder.path])
-
-
-def _copy(source: Path, target: Path) -> None:
-    with written_atomically(target) as file:
-        file.write(source.read_bytes())

@@ -1,23 +1,23 @@
 """Turning a user's data into an ordinary config: the recipe for the size, adjusted to the data and the hardware."""
 
 import math
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from mmengine.config import Config
 
-from mmconsistent.data.formats import has_split, read_classification, read_detection
-from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.data.images import StrPath
 from mmconsistent.engine.config import read_config
-from mmconsistent.engine.registry import DATA, build
+from mmconsistent.engine.earlier_run import training_data
+from mmconsistent.engine.opening import open_model
 from mmconsistent.engine.scaling import scale_schedule
+from mmconsistent.errors import UserError
+from mmconsistent.workflows.fit_data import PATH_SETTINGS, FitData
 
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
 SMALL_GPU_BYTES = 14 * 2**30
-DATA_PATHS = ("root", "train", "train_images", "val", "val_images", "unlabeled")
 
 
 class Plan(NamedTuple):
@@ -39,34 +39,33 @@ def default_size() -> str:
     return "base" if torch.cuda.is_available() else "tiny"
 
 
-def plan_detection(size: str, labeled: Path, images: Path | None, val: Path | None, unlabeled: Path | None) -> Config:
-    plan = PLANS["detection", size]
-    recipe = read_config(plan.recipe)
-    recipe.data.update(root=str(_folder_of(labeled)), percent=100, train=_source(labeled, images))
-    if val is not None:
-        recipe.data.val = _source(val, _val_images(read_detection, val, images)) | {"split": _val_split(val)}
-    if unlabeled is not None:
-        recipe.data.unlabeled = {"images": str(unlabeled)}
-    data = build(DATA, recipe.data)
+def plan(size: str, data: FitData, init: StrPath | None = None) -> Config:
+    """``init`` is the model that the run starts from, which bears on the split."""
+    chosen = PLANS[data.task, size]
+    recipe = read_config(chosen.recipe)
+    recipe.data.update(data.settings())
+    if init:
+        recipe.load_from = str(init)
+    (_adjust_detection if data.task == "detection" else _adjust_classification)(recipe, chosen)
+    return recipe
+
+
+def _adjust_detection(recipe: Config, plan: Plan) -> None:
+    recipe.data.percent = 100
+    data: Any = training_data(recipe)
     if not len(data.unlabeled.paths):
         recipe.batches.unlabeled, recipe.model.unlabeled.weight = 0, 0.0
     if torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < SMALL_GPU_BYTES:
         recipe.batches.micro_batches *= 2
     scale_schedule(recipe, _steps(plan, len(data.labeled), recipe.batches.labeled))
-    return recipe
 
 
-def plan_classification(size: str, data: Path, images: Path | None, val: Path | None) -> Config:
-    plan = PLANS["classification", size]
-    recipe = read_config(plan.recipe)
-    paths = {"train": data, "train_images": images, "val": val}
-    paths["val_images"] = val and _val_images(read_classification, val, images)
-    recipe.data.update(
-        {key: str(path) for key, path in paths.items() if path}, root=str(_folder_of(data)), hard_images=0, folds=None
-    )
+def _adjust_classification(recipe: Config, plan: Plan) -> None:
+    recipe.data.update(hard_images=0, folds=None)
     recipe.batches.pop("subclusters", None)  # this and the cutout along leaf veins are for cassava
     recipe.batches.augment.pop("cutout", None)
-    count, batches = len(build(DATA, recipe.data).train_set), recipe.batches
+    data: Any = training_data(recipe)
+    count, batches = len(data.train_set), recipe.batches
 
     # A small set takes smaller batches, at a rate that falls with the square root.
     batch_size = int(np.clip(2 ** round(math.log2(count / 8)), 16, batches.batch_size))
@@ -80,21 +79,21 @@ def plan_classification(size: str, data: Path, images: Path | None, val: Path | 
     factor = epochs / sum(stage.epochs for stage in image_stages)
     for stage in image_stages:
         stage.epochs = round(stage.epochs * factor, 2)
-    return recipe
 
 
-def continued(planned: Config, settings: Mapping[str, Any]) -> Config:
-    """A started run's own ``settings``, with the planned data paths. The shipped recipe may have changed since."""
-    recipe = Config(dict(settings))
-    for key in DATA_PATHS:
-        recipe.data.pop(key, None)
-    recipe.data.update({key: planned.data[key] for key in DATA_PATHS if key in planned.data})
-    return recipe
+def continued(settings: Mapping[str, Any], data: FitData) -> Config:
+    """A started run's own ``settings``, with the data where it is now. The shipped recipe may have changed since."""
+    paths = {key: value for key, value in data.settings().items() if key in PATH_SETTINGS}
+    kept = {key: value for key, value in settings["data"].items() if key in paths or key not in PATH_SETTINGS}
+    return Config({**settings, "data": kept | paths})
 
 
-def adopt_network(recipe: Config, earlier: Path) -> None:
+def adopt_network(recipe: Config, earlier: StrPath) -> None:
     """Give the recipe the network of the model that it starts from, whichever recipe made that."""
-    model = load_checkpoint(earlier).meta.config["model"]
+    try:
+        model = open_model(str(earlier)).meta.config["model"]
+    except UserError:  # bare weights name no network; the runner loads them into the recipe's, or says why not
+        return
     if "detector" in model and "detector" in recipe.model:
         recipe.model.detector = model["detector"]
     elif "backbone" in model and "backbone" in recipe.model:
@@ -103,24 +102,3 @@ def adopt_network(recipe: Config, earlier: Path) -> None:
 
 def _steps(plan: Plan, images: int, batch_size: int) -> int:
     return int(np.clip(round(plan.epochs * images / batch_size, -2), plan.least_steps, plan.most_steps))
-
-
-def _val_split(val: Path) -> str | None:
-    return "val" if has_split(val, "val") else None
-
-
-def _val_images(read: Callable[..., Any], val: Path, images: Path | None) -> Path | None:
-    """As in ``check``: the validation images lie in their own usual place, or else with the training images."""
-    return (
-        None
-        if images is None or any(Path(path).is_file() for path in read(val, split=_val_split(val)).paths)
-        else images
-    )
-
-
-def _source(labels: Path, images: Path | None) -> dict[str, Any]:
-    return {"labels": str(labels)} | ({"images": str(images)} if images else {})
-
-
-def _folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent

@@ -10,6 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import barrier, is_main_process
 
+from mmconsistent.data.data_root import move_root
 from mmconsistent.data.formats import has_split
 from mmconsistent.data.formats.files import absolute
 from mmconsistent.data.formats.source import Task as LabelKind
@@ -86,7 +87,9 @@ def evaluate(
     join_job(launcher)
     recipe = config if isinstance(config, Config) else read_config(config)  # it may register the model's types
     checkpoint = open_model(model)
-    recipe = load_recipe(recipe, data_root=data_root)
+    recipe = load_recipe(recipe)
+    if data_root is not None:
+        move_root(recipe.data, data_root, replaced=cfg_options or ())
     adopt_trained_settings(recipe, checkpoint, image_size)
     apply_cfg_options(recipe, cfg_options or {})
     return _with_warnings(score_checkpoint(recipe, checkpoint, _free(out, find_task(checkpoint.meta.task))))

@@ -44,7 +44,7 @@ def test_a_copy_of_a_validation_image_is_not_trained_on(tmp_path):
     shutil.copy(tmp_path / "val/mosaic/0.png", tmp_path / "train/healthy/copy.png")
     data = ClassificationData(str(tmp_path), 32)
     assert "copy.png" not in names(data.train_set)
-    assert "Left out of training: 1 " in data.describe()
+    assert "Left out: 1 labelled" in data.describe()
 
 
 def test_the_hard_set_takes_blurred_overexposed_and_listed_images(tmp_path):

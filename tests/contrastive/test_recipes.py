@@ -13,7 +13,8 @@ from mmengine.hooks import Hook
 from mmconsistent.classification import ClassificationData, ClassifierPredictor
 from mmconsistent.contrastive import BoxData, UnlabeledBatches, UnlabeledData
 from mmconsistent.data.formats import read_detection
-from mmconsistent.data.splits import draw_fold, hold_out
+from mmconsistent.data.hold_out import hold_out
+from mmconsistent.data.splits import draw_fold
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import read_config, shipped_configs
 from mmconsistent.engine.runner import StepRunner
@@ -168,7 +169,7 @@ def test_boxes_come_from_the_detectors_labelled_fold_alone(boxes):
 
 def test_boxes_without_a_validation_split_hold_out_whole_photos(boxes):
     data = BoxData(str(boxes), 32, train="annotations/instances_train.json")
-    held_out = hold_out(read_detection(boxes), 0.2)[1]
+    held_out = hold_out(read_detection(boxes))[1]
     assert (len(data.train_set), len(data.val_set)) == (80 - 2 * len(held_out), 2 * len(held_out))
     assert not set(data.train_set.paths) & set(data.val_set.paths)
 

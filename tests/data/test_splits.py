@@ -8,7 +8,7 @@ from mmconsistent.cli.main import main
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.images import PathList
-from mmconsistent.data.splits import draw_fold, hold_out, split_hash, stratified_fold
+from mmconsistent.data.splits import draw_fold, split_hash, stratified_fold
 from mmconsistent.errors import UserError
 from tests.data.samples import coco, photo, voc, write
 
@@ -56,26 +56,11 @@ def test_stratified_folds_share_out_each_class():
     assert stratified_fold(labels, 5, 0, seed=1)[1].tolist() != folds[0][1].tolist()
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_hold_out_keeps_rare_classes(seed):
-    rare = np.random.default_rng(seed).choice(40, 3, replace=False)
-    detections = boxes_on([*range(40), *rare], [0] * 40 + [1, 2, 2])
-    train, val = hold_out(detections, 0.2)
-    assert sorted([*train, *val]) == list(range(40))
-    assert (set(detections.subset(train).labels), set(detections.subset(val).labels)) == ({0, 1, 2}, {0, 2})
-
-
-def test_added_labels_move_no_training_image_into_validation():
-    detections = boxes_on(list(range(500)), [index % 3 for index in range(500)])
-    val = hold_out(detections, 0.2)[1]
-    assert 80 < len(val) < 120
-    for count in (10, 100, 450):
-        assert not set(hold_out(detections.subset(range(count)), 0.2)[0]) & set(val)
-
-
-def test_hold_out_needs_an_image_to_spare():
-    with pytest.raises(UserError, match="Label more images"):
-        hold_out(boxes_on([0, 1], [0, 1]), 0.5)
+def test_groups_stay_in_one_fold_and_change_nothing_when_they_are_single():
+    labels, groups = np.repeat([0, 1], 30), np.arange(60) // 3
+    folds = [stratified_fold(labels, 5, fold, groups=groups) for fold in range(5)]
+    assert all(not set(groups[train]) & set(groups[val]) and len(val) == 12 for train, val in folds)
+    assert stratified_fold(np.repeat([0, 1, 2], [7, 3, 4]), 3, 1)[1].tolist() == [3, 4, 8, 11, 12]  # as before groups
 
 
 def test_hash_follows_the_content_and_not_the_place():

@@ -44,7 +44,7 @@ def test_resume_is_exact_before_and_after_the_unlabelled_start(scenes, detection
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"data.fold": 2}, "split hash"), ({"seed": 1}, "seed"), ({"batches.unlabeled": 2}, "global batch")],
+    [({"data.fold": 2}, "data.fold was 1"), ({"seed": 1}, "seed"), ({"batches.unlabeled": 2}, "global batch")],
 )
 def test_resume_refuses_another_run_by_name(scenes, detection_run, tmp_path, change, message):
     copy_of_run(detection_run, tmp_path, 2)

@@ -12,13 +12,18 @@ import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification, read_detection
 from mmconsistent.data.writers import write_detections
+from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
 from mmconsistent.detection.scoring.significance import Difference
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import read_config
+from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
+from mmconsistent.reports.summary import summary
 from mmconsistent.workflows import comparison, demo, time_budget
-from mmconsistent.workflows.planning import PLANS, plan_detection
+from mmconsistent.workflows.fit_data import FitData
+from mmconsistent.workflows.planning import PLANS, plan
 from tests.helpers import assert_same_weights, quick_recipe
 
 OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny", "cfg_options": {"model.detector.backbone.weights": None}}
@@ -113,6 +118,23 @@ def test_the_verdict_follows_the_interval(value, interval, words):
     assert words in comparison.verdict(0.3 + value, 0.3, Difference(value, interval))
 
 
+def test_a_model_from_before_the_unlabelled_loss_stands_only_for_the_baseline(scenes, tmp_path, monkeypatch):
+    def falling(runner):
+        return Evaluation({"mAP": (1 - runner.iter / 10) / (1 if runner.cfg.batches.unlabeled else 2)})
+
+    monkeypatch.setattr(StepRunner, "_evaluate", falling)
+    monkeypatch.setattr(DetectionEvaluator, "figures", lambda *_: {})
+    monkeypatch.setattr(comparison, "map_difference", lambda *_: Difference(-0.1, None))
+    comparison.train_and_compare(quick_recipe(scenes, tmp_path, {"train_cfg.val_interval": 1}))
+    metrics = read_metrics(tmp_path)
+    assert metrics["comparison"]["steps"] == {"with_unlabeled": 3, "labeled_only": 1}  # the loss begins after step 2
+    assert metrics["delivered"] == {"step": 1, "mAP": 0.45}
+    assert load_checkpoint(tmp_path).meta.step == 1
+    first = "best.pth is the model from step 1 of 4, trained on the labels alone: mAP 45.0."
+    assert summary(metrics)[0] == first
+    assert (tmp_path / "report.html").read_text().split('class="verdict">')[1].startswith(first)
+
+
 def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
     root = shutil.copytree(scenes, tmp_path / "scenes")
     for number in (1, 2):
@@ -123,7 +145,7 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
 
 
 def test_the_plan_follows_the_data(scenes):
-    recipe = plan_detection("tiny", scenes, None, None, None)
+    recipe = plan("tiny", FitData("detection", [scenes]))
     assert (recipe.train_cfg.max_iters, recipe.model.unlabeled.start_step, recipe.batches.unlabeled) == (2000, 800, 0)
 
 

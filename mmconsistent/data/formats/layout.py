@@ -23,6 +23,7 @@ from mmconsistent.data.formats.places import home, place, split_of
 from mmconsistent.data.formats.source import FORMAT_NAMES, Kind, Source, Sources, Task
 from mmconsistent.data.formats.survey import PER_IMAGE_SUFFIXES, Survey, is_prediction, kind_of
 from mmconsistent.data.formats.table import LABEL_COLUMNS, read_table
+from mmconsistent.data.once import once
 from mmconsistent.errors import UserError
 
 _FORMATS = "COCO JSON, Pascal VOC, YOLO, Darknet, LabelMe, Label Studio JSON, CVAT XML, a CSV file or class folders"
@@ -45,6 +46,7 @@ class Layout:
         return _first(self.sources).task
 
 
+@once
 def find_layout(path: Path, task: Task | None = None) -> Layout:
     """``task`` decides where a folder has both boxes and classes; without it, boxes come first."""
     if not path.exists():

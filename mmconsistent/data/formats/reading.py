@@ -23,12 +23,14 @@ from mmconsistent.data.formats.source import YOLO_KINDS, Findings, Reading, Sour
 from mmconsistent.data.formats.voc import parse_voc
 from mmconsistent.data.formats.yolo import read_yolo
 from mmconsistent.data.images import PathList
+from mmconsistent.data.once import once
 from mmconsistent.errors import UserError
 
 MISSING_LABELS = ("auto", "background", "unlabeled")
 AS_FORMAT_1 = "format-1"  # for runs with checkpoints of format 1, whose split has to come out the same again
 
 
+@once
 def read_source(source: Source, images: Path | None = None) -> Reading:
     """The labels as they are written. Raises only where nothing can be read."""
     if images is not None and not images.is_dir():

@@ -11,6 +11,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats.layout import Layout, location
 from mmconsistent.data.formats.reading import read_source
 from mmconsistent.data.formats.source import FORMAT_NAMES, LabelledSet, Sources
+from mmconsistent.data.once import once
 from mmconsistent.data.problems import Problem
 from mmconsistent.errors import UserError
 
@@ -25,6 +26,7 @@ class _Image(NamedTuple):
         return self.labelled.paths[self.position]
 
 
+@once
 def compare_rivals(layout: Layout, images: Path | None) -> list[Problem]:
     """Raises unless every other candidate only repeats labels that are read. Warns of a split that is not used."""
     if not layout.rivals:

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmconsistent.data.data_root import below, each
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats import has_split, read_detection
+from mmconsistent.data.formats.reading import AS_FORMAT_1
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.pixel_range import checked_range
-from mmconsistent.data.splits import draw_fold, hold_out, split_hash
+from mmconsistent.data.splits import split_hash
+from mmconsistent.data.splitter import Splitter, Unlabeled
+from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import Photo
 from mmconsistent.engine.interfaces import TaskData
@@ -25,16 +28,9 @@ from mmconsistent.errors import UserError
 class Source(NamedTuple):
     """Paths below the data root, or absolute. ``labels`` is in any format that ``read_detection`` reads."""
 
-    labels: str | None = None
-    images: str | None = None
+    labels: str | Sequence[str] | None = None  # several sets are joined by class name
+    images: str | Sequence[str] | None = None  # several only for unlabelled images
     split: str | None = None  # the part to read, where ``labels`` holds several
-
-
-class Unlabeled(NamedTuple):
-    """No boxes are kept, so none can reach training."""
-
-    paths: PathList
-    sizes: np.ndarray  # (N, 2) width, height; 0 where unknown
 
 
 @DATA.register_module()
@@ -49,8 +45,10 @@ class DetectionData(TaskData):
         percent, fold: The share of ``train`` that keeps its labels, and the seed of that draw. The rest is unlabelled.
         keep_empty: Whether labelled images without boxes are trained on, as background.
         min_side: Training images with a shorter side are left out.
-        drop_val_copies: Whether to search the training images for copies of validation images and leave those out.
         pixel_range: The values that are black and white in deep images. None finds them in the training images.
+        drop_val_copies: Whether to search the training images for copies and neighbours of validation images, and
+            leave those out.
+        missing_labels: What an image without a label file is, as in ``read_detection``.
     """
 
     def __init__(
@@ -58,9 +56,9 @@ class DetectionData(TaskData):
         root: str,
         image_size: Pixels,
         short_side: Pixels | None = None,
-        train: Mapping[str, str] | None = None,
-        val: Mapping[str, str] | None = None,
-        unlabeled: Mapping[str, str] | None = None,
+        train: Mapping[str, Any] | None = None,
+        val: Mapping[str, Any] | None = None,
+        unlabeled: Mapping[str, Any] | None = None,
         percent: float = 100,
         fold: int = 1,
         keep_empty: bool = True,
@@ -68,13 +66,14 @@ class DetectionData(TaskData):
         drop_val_copies: bool = True,
         classes: Sequence[str] | None = None,
         pixel_range: Sequence[float] | None = None,
+        missing_labels: str = "auto",
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
         named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
         self.sources = {
             name: call_with_settings(Source, paths, f"data.{name}") for name, paths in named.items() if paths
         }
-        self.percent, self.fold = percent, fold
+        self.percent, self.fold, self.missing_labels = percent, fold, missing_labels
         self.keep_empty, self.min_side, self.drop_val_copies = keep_empty, min_side, drop_val_copies
         self._classes = classes
         if pixel_range is not None:
@@ -83,47 +82,34 @@ class DetectionData(TaskData):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return tuple(self._classes) if self._classes else self._train_and_held_out[0].classes
+        return tuple(self._classes) if self._classes else self.splitter.classes
 
     @property
     def framing(self) -> Framing:
         return Framing(self.image_size, self.short_side, self.pixel_range)
 
     def training_images(self) -> PathList:
-        return self._train_and_held_out[0].paths
+        return self.splitter.labeled.paths
 
     @cached_property
     def labeled(self) -> DetectionSet:
-        labeled = self._train_and_held_out[0].subset(self._fold).with_classes(self.classes).upright()
-        labeled = labeled.without_empty_boxes()
-        wanted = self._trainable("labelled", labeled.paths, labeled.sizes)
+        labeled = self.splitter.labeled.with_classes(self.classes).upright().without_empty_boxes()
+        wanted = self._large_enough("labelled", labeled.sizes)
         has_objects = np.bincount(labeled.owners[~labeled.crowd], minlength=len(labeled)) > 0
         if not self.keep_empty:
             self._left_out["labelled without boxes"] = int((wanted & ~has_objects).sum())
             wanted &= has_objects
         if not (wanted & has_objects).any():
-            raise UserError(f"No labelled image with a box is left to train on, of {len(labeled)}.{self._omissions()}")
+            raise UserError(f"No labelled image with a box is left to train on.{self.splitter.remarks(self._left_out)}")
         return replace(labeled.subset(wanted), pixel_range=self.pixel_range)
 
     @cached_property
     def unlabeled(self) -> Unlabeled:
-        train = self._train_and_held_out[0]
-        rest = np.setdiff1d(np.arange(len(train)), self._fold)
-        paths, sizes = list(train.paths.subset(rest)), [train.sizes[rest]]
-        if (source := self.sources.get("unlabeled")) and source.labels:
-            listed = self._read("unlabeled")
-            paths, sizes = [*paths, *listed.paths], [*sizes, listed.sizes]
-        elif source:
-            found = find_images(self._existing(source.images or ""))
-            paths, sizes = [*paths, *found], [*sizes, np.zeros((len(found), 2), np.int64)]
-        all_paths, all_sizes = PathList(paths), np.concatenate(sizes)
-        wanted = self._trainable("unlabelled", all_paths, all_sizes)
-        return Unlabeled(all_paths.subset(wanted), all_sizes[wanted])
+        return self.splitter.unlabeled.subset(self._large_enough("unlabelled", self.splitter.unlabeled.sizes))
 
     @cached_property
     def val(self) -> DetectionSet:
-        val = self._read("val") if self._has_val else self._train_and_held_out[1]
-        val = val.with_classes(self.classes).upright().without_empty_boxes()
+        val = self.splitter.val.with_classes(self.classes).upright().without_empty_boxes()
         if val.crowd.all():
             raise UserError(f"The {len(val)} validation images have no boxes, so nothing can be scored.")
         return replace(val, pixel_range=self.pixel_range)
@@ -133,8 +119,8 @@ class DetectionData(TaskData):
 
         Where ``percent`` hides labels, they are among those images and have their boxes. Otherwise they have none.
         """
-        train, unlabeled = self._train_and_held_out[0], self.unlabeled.paths
-        if len(self._fold) < len(train):
+        train, unlabeled = self.splitter.listed, self.unlabeled.paths
+        if self.percent < 100:
             hidden = set(unlabeled)
             images = train.subset([path in hidden for path in train.paths]).with_classes(self.classes)
         else:
@@ -152,56 +138,61 @@ class DetectionData(TaskData):
     def split_hash(self) -> str:
         return split_hash(self.labeled, self.unlabeled.paths, self.val)
 
+    def stored_split(self) -> StoredSplit:
+        return self.splitter.stored
+
+    def describe_val(self) -> str:
+        return self.splitter.describe_val()
+
     def describe(self) -> str:
         return (
             f"{len(self.labeled):,} labelled, {len(self.unlabeled.paths):,} unlabelled and {len(self.val):,} "
-            f"validation images{'' if self._has_val else ' (held out from the labels)'}, {len(self.classes)} classes."
-            + self._omissions()
+            f"validation images{self.splitter.origin}, {len(self.classes)} classes."
+            + self.splitter.remarks(self._left_out)
         )
 
     @cached_property
-    def _has_val(self) -> bool:
-        return "val" in self.sources or has_split(self._existing(self.sources["train"].labels or ""), "val")
+    def splitter(self) -> Splitter[DetectionSet]:
+        has_val = "val" in self.sources or has_split(
+            self._existing(self.sources["train"].labels or ""), "val", "detection"
+        )
+        return Splitter(
+            self.history,
+            partial(self._read, "train"),
+            partial(self._read, "val") if has_val else None,
+            self._read_unlabeled,
+            missing_labels=self.missing_labels,
+            percent=self.percent,
+            fold=self.fold,
+            search=self.drop_val_copies,
+        )
 
-    @cached_property
-    def _train_and_held_out(self) -> tuple[DetectionSet, DetectionSet]:
-        train = self._read("train")
-        if self._has_val:
-            return train, train.subset([])
-        kept, held_out = hold_out(train)
-        return train.subset(kept), train.subset(held_out)
-
-    @cached_property
-    def _fold(self) -> np.ndarray:
-        return draw_fold(len(self._train_and_held_out[0]), self.percent, self.fold)
-
-    def _trainable(self, pool: str, paths: PathList, sizes: np.ndarray) -> np.ndarray:
-        val_paths = set(self.val.paths)
-        in_val = np.array([path in val_paths for path in paths], bool)
-        if self.drop_val_copies and len(paths):
-            in_val |= find_copies(paths, self.val.paths)
+    def _large_enough(self, pool: str, sizes: np.ndarray) -> np.ndarray:
         too_small = ((sizes > 0) & (sizes < self.min_side)).any(1)
-        self._left_out[f"{pool} that are validation images or their copies"] = int(in_val.sum())
         self._left_out[f"{pool} under {self.min_side} px"] = int(too_small.sum())
-        return ~(in_val | too_small)
+        return ~too_small
 
-    def _omissions(self) -> str:
-        counts = [f"{count:,} {reason}" for reason, count in sorted(self._left_out.items()) if count]
-        return f" Left out: {'; '.join(counts)}." if counts else ""
-
-    def _read(self, name: str) -> DetectionSet:
+    def _read(self, name: str, missing_labels: str) -> DetectionSet:
         labels, images, split = self.sources.get(name) or self.sources["train"]._replace(split=name)
-        return read_detection(self._existing(labels or ""), self._existing(images) if images else None, split=split)
+        if len(each(images)) > 1:
+            raise UserError(f"data.{name}.images is one folder, not {images}.")
+        folder = self._existing(images)[0] if images else None
+        paths = self._existing(labels or "")
+        return read_detection(paths, folder, split=split, missing_labels=missing_labels, validation=name == "val")
 
-    def _existing(self, relative: str) -> Path:
-        if (self.root / relative).exists():
-            return self.root / relative
-        expected = sorted({path for source in self.sources.values() for path in source[:2] if path})
-        layout = "".join(f"\n    {path}{'' if (self.root / path).exists() else '   <- missing'}" for path in expected)
-        raise UserError(
-            f"There is no {self.root / relative}. Put the data there, or point --data-root at it. Expected:\n"
-            f"  {self.root}/{layout or '  (a COCO, Pascal VOC or YOLO data set)'}"
-        )
+    def _read_unlabeled(self) -> Unlabeled:
+        if (source := self.sources.get("unlabeled")) is None:
+            return Unlabeled.of()
+        if source.labels:
+            is_format_1 = self.splitter.missing_labels == AS_FORMAT_1
+            listed = self._read("unlabeled", AS_FORMAT_1 if is_format_1 else "background")  # every image is wanted
+            return Unlabeled(listed.paths, listed.sizes)
+        folders = self._existing(source.images or "")
+        return Unlabeled.of(list(dict.fromkeys(path for folder in folders for path in find_images(folder))))
+
+    def _existing(self, relative: str | Sequence[str]) -> list[Path]:
+        expected = [path for source in self.sources.values() for paths in source[:2] for path in each(paths)]
+        return below(self.root, relative, expected, "a COCO, Pascal VOC or YOLO data set")
 
 
 def read_photo(images: DetectionSet, index: int, long_side: int) -> Photo:

@@ -11,7 +11,9 @@ from mmconsistent.data.checks import unreadable_images
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.images import find_images
 from mmconsistent.data.problems import Problem, list_problems
+from mmconsistent.data.split_history import SplitHistory
 from mmconsistent.data.splits import split_hash
+from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels
@@ -81,6 +83,9 @@ class DiscoveryData(TaskData):
         """Every label is 0, so none can reach training."""
         if self._folder is None:
             samples = self._hidden
+        elif resumed := self.history.resumed:
+            paths = resumed.restore_unlabeled(find_images(self._folder))
+            samples = ClassificationSet((), paths, np.zeros(len(paths), np.int64))
         else:
             paths = find_images(self._folder)
             if not set(paths).isdisjoint(self._all.train_set.paths):
@@ -101,6 +106,12 @@ class DiscoveryData(TaskData):
 
     def split_hash(self) -> str:
         return split_hash(self.labeled, self.unlabeled, self.val)
+
+    def follow(self, history: SplitHistory) -> None:
+        self.history = self._all.history = history
+
+    def stored_split(self) -> StoredSplit:
+        return replace(self._all.stored_split(), unlabeled=[(path, 0, 0) for path in self.unlabeled.paths])
 
     def describe(self) -> str:
         return (

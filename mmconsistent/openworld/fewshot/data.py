@@ -12,6 +12,7 @@ from mmconsistent.classification.checks import check_count
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats import has_split
 from mmconsistent.data.splits import split_hash
+from mmconsistent.data.stored_split import StoredSplit, rows_of
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels
@@ -48,6 +49,7 @@ class FewShotData(TaskData):
         self.root, self.image_size, self.fold = Path(root), image_size, fold
         self.min_images, self.min_classes, self.min_box = min_images, min_classes, min_box
         self._trained_on = tuple(classes or ())
+        self._dealing = {"fold": fold, "min_images": min_images, "min_classes": min_classes, "min_box": min_box}
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -66,7 +68,10 @@ class FewShotData(TaskData):
             raise UserError(f"There is no {self.root}. Point --data-root at class folders or at a detection set.")
         names: list[str | None] = [name for name in PARTS if has_split(self.root, name)]
         found = [read_samples(self.root, None, name, self.min_box).without_empty_classes() for name in names or [None]]
-        if len(found) < 3 or any(set(one.classes) & set(other.classes) for one, other in combinations(found, 2)):
+        if resumed := self.history.resumed:
+            resumed.check_settings(self._dealing)
+            found = [resumed.restore(name, ClassificationSet.join(found)).without_empty_classes() for name in PARTS]
+        elif len(found) < 3 or any(set(one.classes) & set(other.classes) for one, other in combinations(found, 2)):
             found = self._deal(ClassificationSet.join(found))
         if seen := sorted(set(self._trained_on) & {*found[1].classes, *found[2].classes}):
             raise UserError(f"The model was trained on '{seen[0]}', which this data would score it on.")
@@ -74,6 +79,9 @@ class FewShotData(TaskData):
 
     def split_hash(self) -> str:
         return split_hash(*self.parts.values())
+
+    def stored_split(self) -> StoredSplit:
+        return StoredSplit(labelled={name: rows_of(part) for name, part in self.parts.items()}, settings=self._dealing)
 
     def describe(self) -> str:
         counts = (f"{len(part.classes)} {name} classes ({len(part):,} samples)" for name, part in self.parts.items())

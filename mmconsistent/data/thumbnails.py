@@ -1,0 +1,57 @@
+"""A small record of each image file, by which images are compared. A file is decoded once while it is unchanged."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from mmconsistent.data.image_cache import cached, file_version
+from mmconsistent.data.images import UnreadableImage, read_image
+
+SIDE, COLOUR_SIDE = 32, 8
+THUMBNAIL = np.dtype(
+    [
+        ("digest", "<u8"),  # of the file's bytes; 0 if the file is unreadable
+        ("brightness", "u1", (SIDE, SIDE)),
+        ("colour", "u1", (2, COLOUR_SIDE, COLOUR_SIDE)),  # Cb, Cr
+    ]
+)
+
+
+def read_thumbnails(paths: Sequence[str]) -> np.ndarray:
+    """(N,) records of the type ``THUMBNAIL``."""
+    thumbnails = np.zeros(len(paths), THUMBNAIL)
+    with warnings.catch_warnings():  # reading an image changes the filters, which threads would leave changed
+        records = cached(_record_if_readable, paths, file_version)
+        for row, record in zip(thumbnails.view((np.uint8, THUMBNAIL.itemsize)), records, strict=True):
+            if record is not None:
+                row[:] = np.frombuffer(record, np.uint8)
+    return thumbnails
+
+
+def unreadable(paths: Sequence[str]) -> dict[str, str]:
+    """The files that cannot be decoded, each with the reason."""
+    reasons = {}
+    for position in np.flatnonzero(read_thumbnails(paths)["digest"] == 0).tolist():
+        try:
+            _record(paths[position])
+        except UnreadableImage as error:
+            reasons[paths[position]] = error.reason
+    return reasons
+
+
+def _record_if_readable(path: str) -> bytes | None:
+    try:
+        return _record(path)
+    except UnreadableImage:
+        return None
+
+
+def _record(path: str) -> bytes:
+    picture = Image.fromarray(read_image(path, min_long_side=8 * SIDE))
+    small = picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR).convert("YCbCr")
+    colour = np.asarray(small.reduce(SIDE // COLOUR_SIDE)).transpose(2, 0, 1)[1:]
+    return hashlib.sha256(Path(path).read_bytes()).digest()[:8] + small.getchannel(0).tobytes() + colour.tobytes()
