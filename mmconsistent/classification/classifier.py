@@ -1,6 +1,6 @@
 """An encoder and a head, trained with cross-entropy or focal loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mmconsistent.classification.augment import augmented_images
 from mmconsistent.classification.checks import check_range
 from mmconsistent.classification.data import ClassificationData
-from mmconsistent.classification.encoder import Encoder
+from mmconsistent.classification.encoder import USUAL_BLOCKS, Encoder, trained_blocks
 from mmconsistent.classification.head import ClassifierHead
 from mmconsistent.classification.losses import focal_loss, inverse_frequency_weights, prior_shift
 from mmconsistent.engine.checkpoint import load_weights
@@ -77,7 +77,11 @@ class Classifier(TrainableModel):
     def forward(self, images: Tensor) -> Tensor:
         return self.predict_logits(images)
 
-    def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = 10) -> None:
+    def check_stages(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        for stage in stages:
+            trained_blocks(stage.get("encoder", "full"), stage.get("blocks", USUAL_BLOCKS))
+
+    def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = USUAL_BLOCKS) -> None:
         self.encoder.train_part(encoder, blocks)
         if not isinstance(data, ClassificationData):
             raise UserError(f"A classifier needs labelled images, which {type(data).__name__} does not hold.")

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from mmconsistent.classification.checks import check_count, check_range
+from mmconsistent.engine.idle_settings import check_idle
 
 CANNY_THRESHOLDS = (50, 150)
 
@@ -35,6 +36,9 @@ class Cutout:
         check_range("cutout.side", self.side, 0, 1)
         check_count("cutout.count", self.count)
         check_count("cutout.vein_radius", self.vein_radius, 0)
+        if not self.along_veins:
+            radius, whole = (self.vein_radius, Cutout.vein_radius), (self.whole_squares, False)
+            check_idle("in a cutout without along_veins", vein_radius=radius, whole_squares=whole)
 
     def anywhere(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """(size, size) bool."""

@@ -10,8 +10,21 @@ from torch import Tensor, nn
 from mmconsistent.backbones import TimmBackbone
 from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.engine.checkpoint import load_weights
+from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError
+
+USUAL_BLOCKS = 10
+
+
+def trained_blocks(part: str, blocks: int) -> int | None:
+    """How many of the last blocks a stage's ``encoder`` and ``blocks`` train; None for all."""
+    counts = {"full": None, "partial": blocks, "frozen": 0}
+    check_choice("The stage's encoder", part, counts)
+    check_count("blocks", blocks)
+    if part != "partial":
+        check_idle(f"with encoder='{part}'", blocks=(blocks, USUAL_BLOCKS))
+    return counts[part]
 
 
 class GridPooling(nn.Module):
@@ -81,10 +94,7 @@ class Encoder(nn.Module):
 
     def train_part(self, part: str, blocks: int) -> None:
         """``part`` is "full", "frozen", or "partial" for the last ``blocks`` blocks and the final norm."""
-        trained_blocks = {"full": None, "partial": blocks, "frozen": 0}
-        check_choice("The stage's encoder", part, trained_blocks)
-        check_count("blocks", blocks)
-        self.train_last_blocks(trained_blocks[part])
+        self.train_last_blocks(trained_blocks(part, blocks))
 
     def train_last_blocks(self, count: int | None) -> None:
         """As the backbone's. Grid pooling is frozen only with all of it."""

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from mmconsistent.classification.checks import check_choice, check_count, check_range
+from mmconsistent.engine.idle_settings import check_idle
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
@@ -28,6 +29,10 @@ class ClassifierHead(nn.Module):
         if hidden is not None:
             check_count("head.hidden", hidden)
             self.body.extend([nn.Linear(width, hidden), _ACTIVATIONS[activation](), nn.Dropout(hidden_dropout)])
+        else:
+            check_idle(
+                "in a head without `hidden`", activation=(activation, "relu"), hidden_dropout=(hidden_dropout, 0)
+            )
         self.output = nn.Linear(hidden or width, class_count)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mmconsistent.classification.checks import check_choice, check_range
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng
+from mmconsistent.engine.idle_settings import check_idle
 
 SAMPLINGS = ("natural", "balanced", "weighted")
 
@@ -80,4 +81,5 @@ def make_sampler(
     check_choice("sampling", sampling, SAMPLINGS)
     if sampling == "weighted":
         return WeightedSampler(labels, class_count, batch_size, seed, balance_power)
+    check_idle(f"with sampling='{sampling}'", balance_power=(balance_power, 1.0))
     return (BalancedSampler if sampling == "balanced" else NaturalSampler)(labels, class_count, batch_size, seed)

@@ -1,12 +1,13 @@
 """A classifier whose encoder is first trained with a contrastive loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from mmconsistent.classification.checks import check_choice
 from mmconsistent.classification.classifier import Classifier, fits, weights_below
+from mmconsistent.classification.encoder import USUAL_BLOCKS
 from mmconsistent.contrastive.collapse import collapse_warnings
 from mmconsistent.contrastive.method import ContrastiveMethod
 from mmconsistent.contrastive.projection import Projector
@@ -53,10 +54,16 @@ class ContrastiveClassifier(Classifier):
         )
         self.objective = "classify"
 
+    def check_stages(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        super().check_stages(stages)
+        for objective in (stage.get("objective", "classify") for stage in stages):
+            check_choice("The stage's objective", objective, OBJECTIVES)
+            if objective == "targeted" and not self.method.has_targets:
+                raise UserError("The objective 'targeted' needs the method TSC. SupCon's is 'contrast'.")
+
     def begin_stage(
-        self, data: Any, resumed: bool, encoder: str = "full", blocks: int = 10, objective: str = "classify"
+        self, data: Any, resumed: bool, encoder: str = "full", blocks: int = USUAL_BLOCKS, objective: str = "classify"
     ) -> None:
-        check_choice("The stage's objective", objective, OBJECTIVES)
         super().begin_stage(data, resumed, encoder, blocks)
         self.objective = objective
         contrasts = objective in ("contrast", "targeted")

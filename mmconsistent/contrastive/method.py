@@ -13,8 +13,10 @@ class ContrastiveMethod(nn.Module, ABC):
     The classifier owns the network, so a method gets it in each call and keeps no reference.
     """
 
-    @abstractmethod
-    def begin_stage(self, network: nn.Module, train_size: int, resumed: bool, targeted: bool) -> None: ...
+    has_targets = False  # whether it takes the objective "targeted"
+
+    def begin_stage(self, network: nn.Module, train_size: int, resumed: bool, targeted: bool) -> None:
+        """Called before each stage that contrasts."""
 
     @abstractmethod
     def accumulate_gradients(self, network: nn.Module, micro_batches: list[MicroBatch], step: Step) -> LogValues: ...

@@ -95,10 +95,6 @@ class SupCon(ContrastiveMethod):
         self.temperature, self.scale = temperature, temperature / base_temperature
         self.anchors, self.use_labels, self.max_positives = anchors, use_labels, max_positives
 
-    def begin_stage(self, network: nn.Module, train_size: int, resumed: bool, targeted: bool) -> None:
-        if targeted:
-            raise UserError("The objective 'targeted' needs the method TSC. SupCon's is 'contrast'.")
-
     def accumulate_gradients(self, network: nn.Module, micro_batches: list[MicroBatch], step: Step) -> LogValues:
         device, views = next(network.parameters()).device, micro_batches[0]["views"]["pixels"].shape[1]
         if views < 2 and not self.use_labels:

@@ -34,6 +34,7 @@ class TSC(ContrastiveMethod):
         momentum: The key encoder's own share in each update.
     """
 
+    has_targets = True
     started: Tensor
     targets: Tensor
     centres: Tensor

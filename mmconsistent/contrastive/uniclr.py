@@ -19,6 +19,7 @@ from mmconsistent.contrastive.momentum import MomentumCopy
 from mmconsistent.contrastive.projection import Projector
 from mmconsistent.contrastive.similarity import check_temperature
 from mmconsistent.contrastive.uniclr_loss import sim_affinity, sim_trace, sim_whitening
+from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TaskData, TrainableModel
 from mmconsistent.engine.registry import MODELS, call_with_settings
 
@@ -69,6 +70,13 @@ class UniCLR(TrainableModel):
         check_choice("UniCLR's arrangement", arrangement, ("momentum", "shared"))
         check_temperature(temperature)
         check_range("momentum", momentum, 0, 1)
+        if variant != "SimWhitening":
+            check_idle(f"with {variant}", divide_by_batch=(divide_by_batch, True))
+        if variant == "SimTrace":
+            check_idle("with SimTrace", temperature=(temperature, 1.0), symmetry_weight=(symmetry_weight, 0.01))
+        if arrangement == "shared":
+            moving = {"momentum": (momentum, 0.99), "raise_momentum": (raise_momentum, False)}
+            check_idle("in the shared arrangement", predictor=(predictor, None), **moving)
         self.pair_loss, self.gather = losses[variant], gather
         self.momentum, self.raise_momentum = momentum, raise_momentum
         self.encoder = Encoder(backbone)

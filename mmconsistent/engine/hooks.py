@@ -1,7 +1,7 @@
 """Building ``custom_hooks``. Each hook of MMEngine and MMDetection works here, or is refused with the reason."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -9,6 +9,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Priority, get_priority
 
 from mmconsistent.engine import ema  # noqa: F401  (registers the hook)
+from mmconsistent.engine.idle_settings import report_idle
 from mmconsistent.engine.registry import adapted, call_with_settings, find_registered, is_registered
 from mmconsistent.engine.stock_hooks import ADAPTERS
 from mmconsistent.errors import UserError
@@ -42,7 +43,11 @@ _STOCK_PACKAGES = ("mmengine", "mmdet", "mmcv")
 _NEVER_CALLED = ("before_val_iter", "after_val_iter", *(stage for stage in Hook.stages if "test" in stage))
 
 
-def build_hook(config: Mapping[str, Any]) -> Hook:
+def build_hooks(configs: Sequence[Mapping[str, Any]]) -> list[Hook]:
+    return [hook for hook in map(_build_hook, configs) if hook is not None]
+
+
+def _build_hook(config: Mapping[str, Any]) -> Hook | None:
     if not isinstance(config, Mapping):
         raise UserError(f"custom_hooks is a list of dicts, such as [dict(type='EMAHook')]; got {config!r} in it.")
     settings = dict(config)
@@ -51,6 +56,9 @@ def build_hook(config: Mapping[str, Any]) -> Hook:
         importlib.import_module("mmdet.engine.hooks")  # slow, so only where it may be needed
     kind = find_registered(HOOKS, name)
     stock = next((base for base in kind.__mro__ if base is not Hook and _is_stock(base)), None)
+    if stock is not None and stock not in ADAPTERS and stock.__name__ not in WORK_UNCHANGED:
+        report_idle(f"{name} cannot run here: {REFUSED.get(stock.__name__, 'it is not known to work.')}")
+        return None
     hook = call_with_settings(kind, settings, name) if stock is None else _build_from_stock(kind, stock, settings)
     if priority is not None:
         try:
@@ -73,8 +81,6 @@ def _build_from_stock(kind: type, stock: type, settings: Mapping[str, Any]) -> H
     if stock in ADAPTERS:
         ADAPTERS[stock].check_settings(name, settings)
         kind = adapted(kind, ADAPTERS)
-    elif stock.__name__ not in WORK_UNCHANGED:
-        raise UserError(f"{name} cannot run here: {REFUSED.get(stock.__name__, 'it is not known to work.')}")
     try:
         return call_with_settings(kind, settings, name)
     except (AssertionError, ImportError, KeyError, TypeError) as error:  # how these hooks refuse a setting

@@ -157,7 +157,7 @@ class StepLoop:
             owner = f"stages.{stage.name}.model"
             check_settings(self.model.begin_stage, stage.model_settings, owner, given=("data", "resumed"))
         self.model.check_stages([stage.model_settings for stage in self.stages])
-        for stage in self.stages[1:]:
+        for stage in self.stages:
             self._build_updater(stage)
 
     def _build_updater(self, stage: Stage) -> Updater:

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import Timeout
 from PIL import Image
 
+from mmconsistent.data.outputs import save_picture
 from mmconsistent.engine.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
@@ -107,5 +108,5 @@ class RunFolder:
         (self.path / "figures").mkdir(exist_ok=True)
         files = {title: f"figures/{number}.jpg" for number, title in enumerate(figures, 1)}
         for title, figure in figures.items():
-            figure.convert("RGB").save(self.path / files[title], quality=90)
+            save_picture(figure.convert("RGB"), self.path / files[title], quality=90)
         self.write_text(METRICS_FILE, json.dumps({**metrics, "figures": files}, indent=2, ensure_ascii=False) + "\n")

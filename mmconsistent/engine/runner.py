@@ -22,7 +22,8 @@ from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint, lo
 from mmconsistent.engine.config import check_top_level, config_text, plain, plain_settings
 from mmconsistent.engine.distributed import current_device, gather_lists, join_job, naming_lost_ranks
 from mmconsistent.engine.earlier_run import store_split, training_data
-from mmconsistent.engine.hooks import build_hook, uncalled_methods
+from mmconsistent.engine.hooks import build_hooks, uncalled_methods
+from mmconsistent.engine.idle_settings import reporting_idle_settings
 from mmconsistent.engine.interfaces import Evaluation, Evaluator, MicroBatch, TaskData, TrainableModel
 from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.loop import LoopSettings, StepLoop
@@ -54,6 +55,10 @@ class StepRunner(Runner):
 
     def __init__(self, config: Config, log_level: str = "INFO", data: TaskData | None = None) -> None:
         """``data`` is another runner's, for a run that must have the same split."""
+        with reporting_idle_settings(self._note_idle_setting):
+            self._set_up(config, log_level, data)
+
+    def _set_up(self, config: Config, log_level: str, data: TaskData | None) -> None:
         check_top_level(config)
         join_job(config.get("launcher", "none"))
         seed = config.get("seed", 0)
@@ -65,7 +70,7 @@ class StepRunner(Runner):
         self.folder = RunFolder(config.work_dir)
         self._start_warnings: list[str] = []  # there is no logger yet
         self._resumed = self._checkpoint_to_resume(config)
-        self._custom_hooks = [build_hook(hook) for hook in config.get("custom_hooks") or []]
+        self._custom_hooks = build_hooks(config.get("custom_hooks") or [])
         first_step = self._resumed.meta.step if self._resumed else 0
         self._backends = build_backends(config.get("vis_backends", DEFAULT_BACKENDS), self.folder.path, first_step)
         self.data = data or training_data(config, self._resumed)
@@ -262,7 +267,7 @@ class StepRunner(Runner):
         )
 
     def load_or_resume(self) -> None:
-        for warning in self._start_warnings:
+        for warning in dict.fromkeys(self._start_warnings):
             self.logger.warning(warning)
         if self._resumed is not None:
             self._continue_from(self._resumed)
@@ -295,6 +300,11 @@ class StepRunner(Runner):
         self.evaluation = Evaluation(saved.scores, saved.details)
         self.best, self._earlier_seconds = saved.best, saved.seconds
         self.logger.warning(f"Resuming after step {self.iter}." + "".join(f"\n  changed: {line}" for line in changes))
+
+    def _note_idle_setting(self, message: str) -> None:
+        if self._resumed is None:
+            raise UserError(message)
+        self._start_warnings.append(message)
 
     def _claim_folder(self, resume: bool) -> None:
         refusals = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.units import Steps
 
 
@@ -27,6 +28,10 @@ class LRSchedule:
     milestone_steps: Sequence[Steps] = ()
     milestone_shares: Sequence[float] = ()
     gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not self.milestone_steps and not self.milestone_shares:
+            check_idle("in lr_schedule without milestones", gamma=(self.gamma, LRSchedule.gamma))
 
     def factor(self, step: int, total: int) -> float:
         """The share of the peak rate at a 0-based step of a stage of ``total`` steps."""

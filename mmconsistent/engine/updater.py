@@ -11,6 +11,7 @@ from mmengine.registry import OPTIMIZERS
 from torch import Tensor, nn
 
 from mmconsistent.engine.distributed import average_over_ranks, current_device
+from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.parameter_groups import parameter_groups
 from mmconsistent.engine.registry import build, call_with_settings
 from mmconsistent.errors import UserError, suggest
@@ -113,8 +114,8 @@ def _compute_type(wrapper: str, dtype: str | None, device: torch.device) -> torc
         raise UserError(f"optim_wrapper.type is 'OptimWrapper' or 'AmpOptimWrapper', not '{wrapper}'.")
     if dtype is not None and dtype not in _HALF_TYPES:
         raise UserError(f"optim_wrapper.dtype cannot be '{dtype}'. {suggest(dtype, _HALF_TYPES)}")
-    if dtype is not None and wrapper == "OptimWrapper":
-        raise UserError(f"optim_wrapper.dtype='{dtype}' needs --amp. For float32, set it to None.")
+    if wrapper == "OptimWrapper":
+        check_idle("in optim_wrapper without --amp", dtype=(dtype, None))
     if wrapper == "OptimWrapper" or (device.type == "cpu" and dtype != "bfloat16"):
         return torch.float32
     if dtype is None:
@@ -128,7 +129,7 @@ def _check_loss_scale(loss_scale: float | str, wrapper: str, dtype: str | None) 
     if not isinstance(loss_scale, int | float) or loss_scale <= 0:
         raise UserError(f"optim_wrapper.loss_scale is 'dynamic' or a number above 0, not {loss_scale!r}.")
     if wrapper == "OptimWrapper" or dtype == "bfloat16":
-        raise UserError("optim_wrapper.loss_scale applies only to float16 under --amp. Set it to 'dynamic'.")
+        check_idle("in optim_wrapper but for float16 under --amp", loss_scale=(loss_scale, "dynamic"))
 
 
 def _max_norm(max_grad_norm: float | None, clip_grad: Mapping[str, Any] | None) -> float | None:

@@ -148,6 +148,13 @@ def test_a_collapse_reaches_the_user(leaves, tmp_path):
     [
         ("cassava_supcon_tiny", {"batches.mixup": 0.2}, "without MixUp"),
         ("cassava_supcon_tiny", {"model.method.use_labels": False, "batches.views": 1}, "views=2"),
+        ("cassava_supcon_tiny", {"stages.supcon.model.objective": "targeted"}, "needs the method TSC"),
+        ("cassava_supcon_tiny", {"stages.classifier.model.blocks": 2}, "blocks=2 has no effect"),
+        ("cassava_supcon_tiny", {"batches.balance_power": 0.5}, "balance_power=0.5 has no effect"),
+        ("cassava_supcon_tiny", {"model.head.hidden_dropout": 0.5}, "hidden_dropout=0.5 has no effect"),
+        ("cassava_supcon_tiny", {"batches.augment.cutout.whole_squares": True}, "without along_veins"),
+        ("folder_uniclr_tiny", {"model.variant": "SimTrace"}, "temperature=0.2 has no effect"),
+        ("folder_uniclr_tiny", {"model.arrangement": "shared", "model.momentum": 0.9}, "momentum=0.9 has no effect"),
         ("cassava_tsc_tiny", {"batches.views": 1}, "views=2"),
         ("cassava_tsc_tiny", {"model.method.form": "papers"}, "Did you mean 'paper'"),
         ("folder_uniclr_tiny", {"batches.batch_size": 64}, "only 35"),

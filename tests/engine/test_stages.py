@@ -155,3 +155,21 @@ def test_a_failure_in_validation_loses_no_step_and_no_score(step, tmp_path, monk
 def test_only_a_task_is_found_as_one(name):
     with pytest.raises(UserError, match="no task"):
         find_task(name)
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        {"optim_wrapper.dtype": "bfloat16"},
+        {"optim_wrapper.loss_scale": 512},
+        {"lr_schedule.gamma": 0.5},
+        {"custom_hooks": [{"type": "SyncBuffersHook"}]},
+    ],
+)
+def test_a_setting_without_effect_stops_a_new_run_but_not_a_stored_one(idle, tmp_path, capsys):
+    with pytest.raises(UserError, match=r"has no effect|cannot run here") as refusal:
+        toy_runner(tmp_path, idle | RESUME)
+    train_until(3, toy_runner(tmp_path))
+    toy_runner(tmp_path, idle | RESUME).train()
+    assert capsys.readouterr().out.count(str(refusal.value)) == 1
+    assert read_metrics(tmp_path)["steps"] == 6

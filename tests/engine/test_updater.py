@@ -68,12 +68,10 @@ def test_clip_grad_is_max_grad_norm():
         ({"layer_decay": 1.5}, "up to 1"),
         ({"clip_grad": {"max_norm": 1}, "max_grad_norm": 2}, "max_grad_norm=None"),
         ({"max_grad_norm": 0}, "above 0"),
-        ({"dtype": "bfloat16"}, "needs --amp"),
-        ({"loss_scale": 512}, "only to float16"),
         ({"loss_scale": "dynamc", "type": "AmpOptimWrapper"}, "'dynamic' or a number"),
     ],
 )
-def test_a_setting_that_would_do_nothing_is_refused(settings, message):
+def test_a_setting_that_cannot_work_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         updater(toy(), **settings)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from mmconsistent.classification.inference import map_images, unit_rows
 from mmconsistent.classification.scores import confusion_matrix
 from mmconsistent.data.drawing import contact_sheet
+from mmconsistent.data.outputs import save_picture
 from mmconsistent.data.writers import relative_to_file, write_csv
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
@@ -85,7 +86,7 @@ class DiscoveryEvaluator(Evaluator):
         ]
         out.unlink(missing_ok=True)
         write_csv(out, ("image", "label", "score", *(() if samples.crops is None else ("x1", "y1", "x2", "y2"))), rows)
-        self._sheet().save(folder / "groups.jpg", quality=90)
+        save_picture(self._sheet(), folder / "groups.jpg", quality=90)
 
     @property
     def _group_names(self) -> tuple[str, ...]:

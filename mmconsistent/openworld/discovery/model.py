@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from mmconsistent.classification.augment import augmented_images
 from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.classifier import Classifier, weights_below
+from mmconsistent.classification.encoder import USUAL_BLOCKS
 from mmconsistent.contrastive.gather import gather_with_gradient
 from mmconsistent.engine.distributed import gather_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step
@@ -114,7 +115,7 @@ class Discoverer(Classifier):
         )
         self.inter_weight, self.intra_weight = inter_weight, intra_weight
 
-    def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = 10) -> None:
+    def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = USUAL_BLOCKS) -> None:
         self.encoder.train_part(encoder, blocks)
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:

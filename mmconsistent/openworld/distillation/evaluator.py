@@ -7,6 +7,7 @@ from PIL import Image
 
 from mmconsistent.classification.inference import map_images
 from mmconsistent.data.drawing import contact_sheet
+from mmconsistent.data.outputs import save_picture
 from mmconsistent.data.writers import write_csv
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
@@ -44,11 +45,11 @@ class DistillationEvaluator(Evaluator):
         images.mkdir(parents=True, exist_ok=True)
         for label, pictures in enumerate(_pictures(model)):
             for number, pixels in enumerate(pictures):
-                Image.fromarray(pixels).save(images / f"{label}_{number}.png")
+                save_picture(Image.fromarray(pixels), images / f"{label}_{number}.png")
                 rows.append((f"{label}_{number}.png", model.classes[label]))
         table.unlink(missing_ok=True)
         write_csv(table, ("image", "label"), rows)
-        _sheet(model).save(folder / "distilled.jpg", quality=90)
+        save_picture(_sheet(model), folder / "distilled.jpg", quality=90)
 
 
 def _pictures(model: Distiller) -> np.ndarray:

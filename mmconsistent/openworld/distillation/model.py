@@ -1,6 +1,6 @@
 """A synthetic set as a model's parameters, with the networks that shape it and that judge it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,8 +77,11 @@ class Distiller(TrainableModel):
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
         raise UserError("Distillation starts from real images, so it takes no --init.")
 
+    def check_stages(self, stages: Sequence[Mapping[str, Any]]) -> None:
+        for stage in stages:
+            check_choice("The stage's model.trains", stage.get("trains", "images"), ("guides", "images", "pupils"))
+
     def begin_stage(self, data: Any, resumed: bool, trains: str = "images") -> None:
-        check_choice("The stage's model.trains", trains, ("guides", "images", "pupils"))
         if not self.images.any():
             self._copy_real_images(data)
         self.trains = trains
