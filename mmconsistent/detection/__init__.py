@@ -7,6 +7,7 @@ from mmconsistent.detection.detectors.alignment import align_boxes
 from mmconsistent.detection.detectors.anchor_head import IoUAnchorHead
 from mmconsistent.detection.detectors.asa import ASAAssigner, asa_assign
 from mmconsistent.detection.detectors.fam3d_head import FAM3DHead
+from mmconsistent.detection.detectors.point_head import PointHead
 from mmconsistent.detection.detectors.pyramid import ViTPyramid
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
@@ -31,6 +32,7 @@ __all__ = [
     "GMMThreshold",
     "IoUAnchorHead",
     "MovingAverageTeacher",
+    "PointHead",
     "StepRunner",
     "TimmBackbone",
     "ViTPyramid",

@@ -15,10 +15,11 @@ from mmengine.logging import MessageHub
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmconsistent.backbones import FrozenBackbones
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Batch, Detector, Weights
-from mmconsistent.detection.inference.detect import look_once, to_original
+from mmconsistent.detection.inference.detect import detect, look_once
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
 from mmconsistent.detection.teaching.close_up import CloseUp
 from mmconsistent.detection.teaching.health import pseudo_box_statistics, training_warnings
@@ -151,6 +152,9 @@ class ConsistentTeacher(TrainableModel):
             raise UserError(f"Cannot resume: this stage's student changed: {self.students[-1]} -> {student}.")
         for name, learner in self.learners.items():
             learner.set_trainable(name == student)
+        for module in self.modules():
+            if isinstance(module, FrozenBackbones):
+                module.store_maps()
         self.pseudo_filter.begin_stage(data.labeled, resumed)
         self.schedule = self._schedule_with(unlabeled)
         if self.started_trained and student == MAIN:
@@ -223,6 +227,7 @@ class ConsistentTeacher(TrainableModel):
         student = self.learner.student
         if student.syncs_in_loss and round(1 / step.weight, 6) % 1:
             raise UserError("This detector's loss needs batches.micro_batches to be a multiple of the ranks.")
+        student.progress = step.index / max(1, step.total - 1)
         labeled, weak, strong = (
             [student.prepare(batch[branch]) for batch in micro_batches if batch[branch]]
             for branch in ("sup", "unsup_teacher", "unsup_student")
@@ -299,6 +304,8 @@ class ConsistentTeacher(TrainableModel):
             for found, boxes in zip(detections, accepted, strict=True)
         ]
 
-    def pseudo_boxes_of(self, view: View) -> InstanceData:
-        """A plain view's pseudo boxes, on the CPU, in the original's pixels. In eval mode no threshold moves."""
-        return to_original(self.pseudo_labels([self.learner.student.prepare([view])])[0].boxes.cpu(), view)
+    def pseudo_boxes_of(self, image: Sequence[View]) -> InstanceData:
+        """The pseudo boxes of an image from ``Framing``, as ``detect`` gives them. In eval mode no threshold moves."""
+        return detect(self.learner.student, [image], lambda _, weak: [one.boxes for one in self.pseudo_labels([weak])])[
+            0
+        ]

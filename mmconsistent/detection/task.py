@@ -25,6 +25,7 @@ class DetectionTask(Task):
     least_image_size = LEAST_IMAGE_SIZE
     headline_scores = ("mAP", "AP50", "AP75", "student_mAP")
     plain_types = tuple({name for kind in kinds() for name in kind.plain_types})
+    adopted_data_settings = ("fold", "tiling")
     finds_boxes = True
 
     def screen(self, model_settings: dict[str, Any]) -> None:

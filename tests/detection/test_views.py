@@ -5,6 +5,7 @@ import torch
 from mmengine.structures import InstanceData
 
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches
+from mmconsistent.detection.data.stock_transforms import PHOTOMETRIC
 from mmconsistent.detection.data.views import WARPS, Photo, ViewRecipe, plain_view
 from mmconsistent.detection.teaching.pseudo_labels import transfer_pseudo_boxes
 from mmconsistent.engine.config import read_config
@@ -87,3 +88,31 @@ def test_colour_and_erasing_leave_the_boxes_and_the_photo_alone():
 def test_a_misspelt_operation_is_refused():
     with pytest.raises(UserError, match="Did you mean 'rotate'"):
         ViewRecipe(64, (64, 64), warps=["rotation"])
+
+
+@pytest.mark.parametrize("setting", ["vertical_flip", "quarter_turn"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_box_follows_its_object_through_flips_and_turns(setting, seed):
+    pixels = np.zeros((40, 60, 3), np.uint8)
+    pixels[5:12, 8:30] = 255
+    photo = Photo(pixels, (60, 40), np.array([[8, 5, 30, 12]], np.float32), np.array([0]))
+    view = ViewRecipe(60, (40, 40), **{setting: 1.0})(photo, np.random.default_rng(seed))
+    rows, columns = view.image[0].nonzero().T
+    assert view.boxes.tolist() == [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]
+    assert view.image.shape[1:] == ((60, 40) if setting == "quarter_turn" else (40, 60))
+    assert setting == "quarter_turn" or rows.min() == 28
+
+
+@pytest.mark.parametrize("name", PHOTOMETRIC)
+def test_mmdetections_photometric_transforms_are_a_function_of_the_generator(name):
+    settings = {"CutOut": {"n_holes": 3, "cutout_shape": (5, 5)}, "RandomGrayscale": {"prob": 0.9}}.get(name, {})
+    recipe = ViewRecipe(32, (32, 32), flip=0.0, transforms=[{"type": name, **settings}])
+    photo = Photo.of(np.random.default_rng(0).integers(30, 200, size=(32, 32, 3), dtype=np.uint8))
+    first, second = ([recipe(photo, np.random.default_rng(seed)).image for seed in range(4)] for _ in range(2))
+    assert all(torch.equal(*pair) for pair in zip(first, second, strict=True))
+    assert any(not np.array_equal(image.permute(1, 2, 0), photo.pixels) for image in first)
+
+
+def test_a_transform_that_moves_objects_is_refused():
+    with pytest.raises(UserError, match="'RandomAffine' is not"):
+        ViewRecipe(32, (32, 32), transforms=[{"type": "RandomAffine"}])

@@ -1,11 +1,11 @@
 """Batches of labelled images, and of unlabelled images in a weak and a strong view."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
 
-from mmconsistent.data.images import read_image
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.sets import DetectionData, read_photo
 from mmconsistent.detection.data.views import Photo, ViewRecipe
@@ -30,6 +30,8 @@ class DetectionBatches(BatchSource):
         micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
         views: ``ViewRecipe`` settings for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
         shared_size: The views that share a pass draw one size, and are of a like shape, so little of it is padding.
+        labeled_views: The most different labelled views in the whole stage, though each image gets at least two.
+            ``FrozenBackbones`` then computes few maps. None draws a new view every time.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class DetectionBatches(BatchSource):
         strong_view: ViewSettings,
         micro_batches: int = 1,
         shared_size: bool = False,
+        labeled_views: int | None = None,
     ) -> None:
         if micro_batches < 1 or labeled < 1 or unlabeled < 0 or labeled % micro_batches or unlabeled % micro_batches:
             raise UserError(
@@ -56,6 +59,7 @@ class DetectionBatches(BatchSource):
                 "100; or train on the labels alone with batches.unlabeled=0."
             )
         self.data, self.seed, self.micro_batches, self.shared_size = data, seed, micro_batches, shared_size
+        self.views_per_image = labeled_views and max(2, labeled_views // len(data.labeled))
         self.counts = {"labeled": labeled, "unlabeled": unlabeled}
         self.global_batch = labeled + unlabeled
         self.max_parts = min(labeled, unlabeled or labeled)
@@ -80,6 +84,7 @@ class DetectionBatches(BatchSource):
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}
+        framing = self.data.framing
         # Ranks that split a micro-batch further take its sizes.
         size_rng = keyed_rng(self.seed, "sizes", step, part * self.micro_batches // parts)
         labeled_side, weak_side, strong_side = (
@@ -87,22 +92,23 @@ class DetectionBatches(BatchSource):
             for view in (self.labeled_view, self.weak_view, self.strong_view)
         )
         for index, rng in self._draw("labeled", step, part, parts):
-            batch["sup"].append(
-                self.labeled_view(read_photo(self.data.labeled, index, self._long_side), rng, labeled_side)
-            )
+            if self.views_per_image:  # whatever the stage, so that all stages share the maps
+                rng = keyed_rng(0, "view", index, int(rng.integers(self.views_per_image)))
+            photo = read_photo(self.data.labeled, index, math.ceil(framing.tiling * self._long_side))
+            batch["sup"].append(self.labeled_view(framing.draw_tile(photo, rng), rng, labeled_side))
         if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
             for index, rng in self._draw("unlabeled", step, part, parts):
                 photo = read_or_replace(
                     self.unlabeled_photo, index, len(self.data.unlabeled.paths), rng, batch["unreadable"]
                 )
+                photo = framing.draw_tile(photo, rng)
                 batch["unsup_teacher"].append(self.weak_view(photo, rng, weak_side))
                 if self.schedule.weight_at(step) > 0:
                     batch["unsup_student"].append(self.strong_view(photo, rng, strong_side))
         return batch
 
     def unlabeled_photo(self, index: int) -> Photo:
-        path = self.data.unlabeled.paths[index]
-        return Photo.of(read_image(path, min_long_side=self._long_side, pixel_range=self.data.pixel_range), path)
+        return self.data.framing.photo(self.data.unlabeled.paths[index], self._long_side)
 
     def _draw(self, pool: str, step: int, part: int, parts: int) -> list[tuple[int, np.random.Generator]]:
         """Each slot of the global batch has its image and its generator, whichever rank it goes to."""

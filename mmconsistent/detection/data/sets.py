@@ -39,6 +39,7 @@ class DetectionData(TaskData):
 
     Args:
         image_size, short_side: At test time an image is resized to fit these two. No ``short_side`` means a square.
+        tiling: Above 1, large images are cut into tiles of that size; see ``Framing``.
         train, val: Each a ``Source``. None finds the split below ``root``; if there is no validation split, about a
             fifth of the training images is held out.
         unlabeled: A ``Source`` of further images; its labels only list them.
@@ -67,13 +68,14 @@ class DetectionData(TaskData):
         classes: Sequence[str] | None = None,
         pixel_range: Sequence[float] | None = None,
         missing_labels: str = "auto",
+        tiling: float = 1.0,
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
         named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
         self.sources = {
             name: call_with_settings(Source, paths, f"data.{name}") for name, paths in named.items() if paths
         }
-        self.percent, self.fold, self.missing_labels = percent, fold, missing_labels
+        self.percent, self.fold, self.missing_labels, self.tiling = percent, fold, missing_labels, tiling
         self.keep_empty, self.min_side, self.drop_val_copies = keep_empty, min_side, drop_val_copies
         self._classes = classes
         if pixel_range is not None:
@@ -86,7 +88,7 @@ class DetectionData(TaskData):
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.short_side, self.pixel_range)
+        return Framing(self.image_size, self.short_side, self.pixel_range, self.tiling)
 
     def training_images(self) -> PathList:
         return self.splitter.labeled.paths

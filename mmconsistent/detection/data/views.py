@@ -15,6 +15,7 @@ from torch import Tensor
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches, recolour
 from mmconsistent.detection.data.stock_transforms import StockTransforms
+from mmconsistent.detection.data.tiles import Tile, Window
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
 
@@ -29,10 +30,17 @@ class Photo(NamedTuple):
     boxes: np.ndarray = np.zeros((0, 4), np.float32)
     labels: np.ndarray = np.zeros(0, np.int64)
     path: str | None = None  # for a teacher that reads the image in a size of its own
+    window: Window | None = None  # the part of the image that ``pixels`` shows; None for all of it
 
     @classmethod
-    def of(cls, pixels: np.ndarray, path: str | None = None) -> "Photo":
-        return cls(pixels, (pixels.shape[1], pixels.shape[0]), path=path)
+    def of(cls, pixels: np.ndarray) -> "Photo":
+        return cls(pixels, (pixels.shape[1], pixels.shape[0]))
+
+    def crop(self, window: Window) -> "Photo":
+        """A part of a whole photo. Its size and boxes stay the whole one's."""
+        scale = np.tile(np.divide(self.pixels.shape[1::-1], self.size), 2)
+        left, top, right, bottom = (scale * window).round().astype(int)
+        return self._replace(pixels=self.pixels[top:bottom, left:right], window=window)
 
 
 class View(NamedTuple):
@@ -43,6 +51,8 @@ class View(NamedTuple):
     labels: np.ndarray
     min_visible: float = 0.0
     path: str | None = None
+    window: Window | None = None
+    tile: Tile | None = None  # where it is one of several views that ``detect`` merges
 
     def to_sample(self, device: torch.device | str = "cpu", **metainfo: Any) -> DetDataSample:
         height, width = self.image.shape[1:]
@@ -54,6 +64,7 @@ class View(NamedTuple):
                 "homography_matrix": self.matrix,
                 "min_visible": self.min_visible,
                 "img_path": self.path,
+                "window": self.window,
                 **metainfo,
             }
         )
@@ -122,7 +133,14 @@ class ViewRecipe:
         boxes, kept = transfer_boxes(torch.tensor(photo.boxes), torch.tensor(matrix), (height, width), self.min_visible)
         labels = photo.labels[kept.numpy()]
         return View(
-            _channels_first(pixels), matrix, photo.size, boxes[kept].numpy(), labels, self.min_visible, photo.path
+            _channels_first(pixels),
+            matrix,
+            photo.size,
+            boxes[kept].numpy(),
+            labels,
+            self.min_visible,
+            photo.path,
+            photo.window,
         )
 
     def _turned(
@@ -162,15 +180,19 @@ class ViewRecipe:
 def plain_view(photo: Photo, long_side: int, short_side: int | None = None) -> View:
     """The view for scoring and predicting: only resized, and without labels."""
     pixels, matrix = _resized(photo, long_side, short_side or long_side)
-    return View(_channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0], path=photo.path)
+    return View(
+        _channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0], 0.0, photo.path, photo.window
+    )
 
 
 def _resized(photo: Photo, long_side: int, short_side: int) -> tuple[np.ndarray, np.ndarray]:
-    factor = min(long_side / max(photo.size), short_side / min(photo.size))
-    width, height = (max(1, int(side * factor + 0.5)) for side in photo.size)
+    left, top, right, bottom = photo.window or (0, 0, *photo.size)
+    size = right - left, bottom - top
+    factor = min(long_side / max(size), short_side / min(size))
+    width, height = (max(1, int(side * factor + 0.5)) for side in size)
     aliases = 2 * width < photo.pixels.shape[1]  # bilinear sampling would skip pixels
     pixels = cv2.resize(photo.pixels, (width, height), interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR)
-    return pixels, _affine(width / photo.size[0], 0, 0, 0, height / photo.size[1], 0)
+    return pixels, _affine(width / size[0], 0, 0, 0, height / size[1], 0) @ _shift(-left, -top)
 
 
 def _warped(pixels: np.ndarray, warp: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict
     config.bbox_head.num_classes = num_classes
     config.bbox_head.setdefault("in_channels", config.neck.get("out_channels"))
     neck = config.neck
-    if config.backbone.type == "TimmBackbone":
+    if config.backbone.type in ("TimmBackbone", "FrozenBackbones"):
         _fit_to_backbone(config)
     for part in (neck, config.bbox_head):
         check_settings(find_registered(MODELS, part.type), part.keys() - {"type"}, part.type)

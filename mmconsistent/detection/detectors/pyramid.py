@@ -18,6 +18,8 @@ class ViTPyramid(nn.Module):
         width: The channels of the joined map. None takes ``out_channels``.
         blocks: Residual 5 × 5 depthwise blocks on the joined map, which give a frozen ViT's tokens their context.
         dropout: The share of the ViT's channels that is dropped in training.
+        detail_strides: The strides of the last inputs, if those are a convolutional network's early maps. They are
+            added to the finest level, since a patch of 16 pixels places a box's edges poorly.
     """
 
     def __init__(
@@ -28,18 +30,37 @@ class ViTPyramid(nn.Module):
         width: int | None = None,
         blocks: int = 0,
         dropout: float = 0.0,
+        detail_strides: Sequence[int] = (),
     ) -> None:
         super().__init__()
         width = width or out_channels
-        self.join = nn.Sequential(nn.Dropout2d(dropout), nn.Conv2d(sum(in_channels), width, 1), nn.GroupNorm(1, width))
+        self.vit_maps = len(in_channels) - len(detail_strides)
+        self.join = _projection(sum(in_channels[: self.vit_maps]), width, 1, dropout, bool(detail_strides))
         self.blocks = nn.ModuleList(_block(width) for _ in range(blocks))
         self.levels = nn.ModuleList(_resampler(width, out_channels, stride) for stride in strides)
+        self.details = nn.ModuleList(
+            _projection(channels, out_channels, strides[0] // stride, 0.0, True)
+            for channels, stride in zip(in_channels[self.vit_maps :], detail_strides, strict=True)
+        )
+        self.blend = _block(out_channels) if detail_strides else None
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        joined = self.join(torch.cat(list(maps), 1))
+        joined = self.join(torch.cat(list(maps[: self.vit_maps]), 1))
         for block in self.blocks:
             joined = joined + block(joined)
-        return tuple(level(joined) for level in self.levels)
+        finest, *coarser = (level(joined) for level in self.levels)
+        for project, detail in zip(self.details, maps[self.vit_maps :], strict=True):
+            finest = finest + project(detail)
+        return (finest if self.blend is None else finest + self.blend(finest), *coarser)
+
+
+def _projection(in_channels: int, channels: int, stride: int, dropout: float, standardise: bool) -> nn.Module:
+    return nn.Sequential(
+        nn.BatchNorm2d(in_channels, affine=False) if standardise else nn.Identity(),
+        nn.Dropout2d(dropout),
+        nn.Conv2d(in_channels, channels, stride, stride),
+        nn.GroupNorm(1, channels),
+    )
 
 
 def _block(width: int) -> nn.Module:

@@ -55,7 +55,7 @@ class DetectionEvaluator(Evaluator):
         rows = find_rows(
             probe.paths,
             self.data.framing,
-            lambda images: [model.pseudo_boxes_of(views[0]) for views in images],
+            lambda images: [model.pseudo_boxes_of(views) for views in images],
             self.batch_size,
             skip_unreadable=True,
         )

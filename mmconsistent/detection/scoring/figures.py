@@ -8,9 +8,9 @@ from PIL import Image
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import contact_sheet, draw_boxes
-from mmconsistent.data.images import UnreadableImage, read_image
+from mmconsistent.data.images import UnreadableImage
 from mmconsistent.detection.data.sets import DetectionData, read_photo
-from mmconsistent.detection.data.views import Photo, View, plain_view
+from mmconsistent.detection.data.views import View, plain_view
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.diagnostics import best_ious, count_outcomes, rows_per_image
 from mmconsistent.reports.pictures import as_picture, new_figure
@@ -47,12 +47,10 @@ def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Ima
     paths, pictures, captions = data.unlabeled.paths, [], []
     for path in paths[:: max(1, len(paths) // PICTURES)][:PICTURES]:
         try:
-            photo = Photo.of(
-                read_image(path, min_long_side=max(data.image_size, SIDE), pixel_range=data.pixel_range), path
-            )
+            photo = data.framing.photo(path, max(data.image_size, SIDE))
         except UnreadableImage:
             continue
-        found = model.pseudo_boxes_of(plain_view(photo, data.image_size, data.short_side)).numpy()
+        found = model.pseudo_boxes_of(data.framing.views(photo)).numpy()
         pictures.append(_drawn(plain_view(photo, SIDE), found.bboxes, found.scores, found.labels, model.classes))
         captions.append(Path(path).name)
     return contact_sheet(pictures, captions) if pictures else None

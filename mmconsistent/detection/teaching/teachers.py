@@ -13,6 +13,8 @@ from mmengine.structures import InstanceData
 
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.framing import Framing
+from mmconsistent.detection.data.tiles import Window
+from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Batch, Detector
 from mmconsistent.detection.inference.detect import Look, detect
 from mmconsistent.detection.inference.predictor import DetectorPredictor
@@ -22,6 +24,8 @@ from mmconsistent.engine.opening import open_model
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
+
+Source = tuple[str, Window | None]  # a file, and the part of it that a view shows
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class MovingAverageTeacher(Teacher):
     def find(self, weak: Batch) -> list[InstanceData]:
         if not self.framing:
             return self.look(self.detector, weak)
-        found = detect(self.detector, [self.framing.read(_path_of(sample)) for sample in weak[1]], self.look)
+        found = detect(self.detector, [_reread(self.framing, _source_of(sample)) for sample in weak[1]], self.look)
         return [_in_view(boxes.to(weak[0].device), sample) for boxes, sample in zip(found, weak[1], strict=True)]
 
 
@@ -112,12 +116,12 @@ class FrozenTeacher(Teacher):
         self.framing = framing.resized(image_size) if image_size else framing
         self.classes = set(learner.classes) & set(self.detector.classes)
         self._labels = np.array([learner.classes.index(c) if c in self.classes else -1 for c in self.detector.classes])
-        self._kept: dict[str, np.ndarray] = {}  # (K, 6) box, score and label of each image
+        self._kept: dict[Source, np.ndarray] = {}  # (K, 6) box, score and label of each image
 
     def find(self, weak: Batch) -> list[InstanceData]:
         results = []
         for sample in weak[1]:
-            rows = torch.tensor(self._rows(_path_of(sample))).to(weak[0].device)
+            rows = torch.tensor(self._rows(_source_of(sample))).to(weak[0].device)
             results.append(
                 _in_view(InstanceData(bboxes=rows[:, :4], scores=rows[:, 4], labels=rows[:, 5].long()), sample)
             )
@@ -126,14 +130,14 @@ class FrozenTeacher(Teacher):
     def fingerprints(self) -> dict[str, str]:
         return {} if self.file is None else {self.file: _weights_hash(self.detector)}
 
-    def _rows(self, path: str) -> np.ndarray:
-        if path not in self._kept:
+    def _rows(self, source: Source) -> np.ndarray:
+        if source not in self._kept:
             # Alone and in float32, so that a resumed run finds the same boxes to the last bit.
             with torch.autocast(self.detector.device.type, enabled=False):
-                found = detect(self.detector, [self.framing.read(path)], self.look)[0].numpy()
+                found = detect(self.detector, [_reread(self.framing, source)], self.look)[0].numpy()
             rows = np.column_stack([found.bboxes, found.scores, self._labels[found.labels]]).astype(np.float32)
-            self._kept[path] = rows[rows[:, 5] >= 0]
-        return self._kept[path]
+            self._kept[source] = rows[rows[:, 5] >= 0]
+        return self._kept[source]
 
 
 @MODELS.register_module()
@@ -157,10 +161,15 @@ class FusedTeacher(Teacher):
         return {file: digest for member in self.members for file, digest in member.fingerprints().items()}
 
 
-def _path_of(sample: DetDataSample) -> str:
+def _source_of(sample: DetDataSample) -> Source:
     if not sample.get("img_path"):
         raise UserError("This teacher reads each unlabelled image itself. Put 'img_path' in the pipeline's meta_keys.")
-    return str(sample.img_path)
+    return str(sample.img_path), sample.get("window")
+
+
+def _reread(framing: Framing, source: Source) -> list[View]:
+    path, window = source
+    return framing.read(path) if window is None else [framing.view(framing.photo(path).crop(window))]
 
 
 def _in_view(found: InstanceData, view: DetDataSample) -> InstanceData:
