@@ -70,13 +70,15 @@ def copies_among(
     closest_first = pairs[np.argsort(gaps, kind="stable")[: np.isfinite(gaps).sum()]].tolist()
     copies: list[list[int]] = []
     misses: Counter[int] = Counter()
+    balance = 0  # misses less copies
     pending = (pair for pair in closest_first if misses[pair[1]] < _PATIENCE)
-    while misses.total() - len(copies) < most_misses and (batch := list(islice(pending, 16))):
+    while balance < most_misses and (batch := list(islice(pending, 16))):
         files = [(paths[first], other_paths[second]) for first, second in batch]
         with warnings.catch_warnings():  # as in read_thumbnails
             verdicts = list(cached(_verdict, files, lambda pair: sorted(map(file_version, pair))))
         copies += [pair for pair, verdict in zip(batch, verdicts, strict=True) if verdict == b"copy"]
         misses.update(pair[1] for pair, verdict in zip(batch, verdicts, strict=True) if verdict != b"copy")
+        balance += len(batch) - 2 * verdicts.count(b"copy")
     return np.array(copies, np.int64).reshape(-1, 2)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mmconsistent.data.likeness import LOOK_SIDE, looks_of, resemble
+from mmconsistent.data.once import once
 from mmconsistent.data.outputs import written_atomically
 from mmconsistent.data.thumbnails import read_thumbnails
 
@@ -44,6 +45,7 @@ class TrainedImages:
         digests = np.union1d(self.digests, thumbnails["digest"])
         return TrainedImages(digests[digests > 0], distinct, self.places, scored)
 
+    @once
     def has_seen(self, paths: Sequence[str], surely: bool) -> np.ndarray:
         """(N,) bool: the file, or the photo in another file, was trained on. Without ``surely``, a like one will do."""
         is_seen = np.isin(_places(paths), self.places) if len(self.places) else np.zeros(len(paths), bool)

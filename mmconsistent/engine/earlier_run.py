@@ -37,21 +37,18 @@ def training_data(config: Config, resumed: Checkpoint | None = None) -> TaskData
 
 
 def data_after(checkpoint: Checkpoint, purpose: Purpose, settings: Mapping[str, Any]) -> TaskData:
-    data, meta = build(DATA, settings), checkpoint.meta
+    data = build(DATA, settings)
     if purpose != "init":
-        data.pixel_range = meta.pixel_range
-    if not meta.split_hash:  # not trained here
-        return data
-    arrays = {name: tensor.numpy().view("<u8") for name, tensor in checkpoint.extras.get(_HASHES, {}).items()}
-    in_checkpoint = TrainedImages(**arrays) if arrays else None
-    history = SplitHistory(purpose, _stored_beside(checkpoint), in_checkpoint, meta.stored_version == 1)
-    if history.is_format_1:
-        saved_at = checkpoint.path.stat().st_mtime if checkpoint.path else inf
-        # The data may have moved, be other data, or have gained photos.
-        attempts = [(plain(settings), inf), (meta.config["data"], inf), (plain(settings), saved_at)]
-        history = replace(history, recover=partial(_recover, meta.split_hash, attempts))
-    data.follow(history)
+        data.pixel_range = checkpoint.meta.pixel_range
+    if checkpoint.meta.split_hash:  # another library's model has none
+        data.follow(_history(checkpoint, purpose, settings))
     return data
+
+
+def trained_images(checkpoint: Checkpoint) -> TrainedImages | None:
+    """What a model and its ancestors were trained on; None where that was not recorded."""
+    stored = _stored_beside(checkpoint)
+    return _in_checkpoint(checkpoint) if stored is None else stored.trained
 
 
 def store_split(data: TaskData, split_hash: str, folder: Path) -> dict[str, Any]:
@@ -61,6 +58,22 @@ def store_split(data: TaskData, split_hash: str, folder: Path) -> dict[str, Any]
     replace(split, split_hash=split_hash).save(folder)
     names = "digests", "places", "scored"
     return {_HASHES: {name: torch.tensor(getattr(split.trained, name).view("<i8")) for name in names}}
+
+
+def _history(checkpoint: Checkpoint, purpose: Purpose, settings: Mapping[str, Any]) -> SplitHistory:
+    meta = checkpoint.meta
+    history = SplitHistory(purpose, _stored_beside(checkpoint), _in_checkpoint(checkpoint), meta.stored_version == 1)
+    if not history.is_format_1:
+        return history
+    saved_at = checkpoint.path.stat().st_mtime if checkpoint.path else inf
+    # The data may have moved, be other data, or have gained photos.
+    attempts = [(plain(settings), inf), (meta.config["data"], inf), (plain(settings), saved_at)]
+    return replace(history, recover=partial(_recover, meta.split_hash, attempts))
+
+
+def _in_checkpoint(checkpoint: Checkpoint) -> TrainedImages | None:
+    arrays = {name: tensor.numpy().view("<u8") for name, tensor in checkpoint.extras.get(_HASHES, {}).items()}
+    return TrainedImages(**arrays) if arrays else None
 
 
 def _stored_beside(checkpoint: Checkpoint) -> StoredSplit | None:
