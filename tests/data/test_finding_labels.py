@@ -236,6 +236,13 @@ def test_not_all_folders_are_classes(tmp_path, files, message):
         assert len(check_path(tmp_path, task="classification").to_json()["classes"]) == 2
 
 
+def test_only_a_data_file_above_labels_has_to_be_right(tmp_path):
+    tree(tmp_path, {"set/a.jpg": None, "set/a.txt": YOLO_CAT, "yolov5/coco.yaml": "train: train2017\nnames: [person]"})
+    assert names_of(read_detection(tmp_path)) == ["0"]
+    with pytest.raises(UserError, match="'gone', are not found"):
+        read_detection(write(tmp_path / "set/data.yaml", "train: gone\nnames: [cat]").parents[1])
+
+
 def test_splits_in_different_formats(tmp_path):
     tree(tmp_path, photos("train/a val/b") | {"train/x.json": coco(), "val/b.xml": voc()})
     assert [stems(read_detection(tmp_path, split=split).paths) for split in ("train", "val")] == [["a"], ["b"]]

@@ -93,6 +93,12 @@ def test_folders_that_nobody_has_begun_are_unlabelled_but_masks_and_test_images_
     assert stems(read_detection(tree(tmp_path, {**photos, "monday/a.xml": voc()})).unlabeled) == ["b"]
 
 
+def test_a_folder_called_unlabelled_is_never_background(tmp_path):
+    tree(tmp_path, dict.fromkeys(["a.jpg", "b.jpg", "unlabelled/c.jpg"]) | {"a.txt": YOLO_CAT})
+    labels = read_detection(tmp_path, missing_labels="background")
+    assert (stems(labels.paths), stems(labels.unlabeled)) == (["a", "b"], ["c"])
+
+
 def test_a_damaged_label_file_does_not_make_its_image_unlabelled(tmp_path):
     result = check_path(partly_labelled(tmp_path, FORMATS["labelme"] | {"images/a.json": '{"vers'}))
     assert ([problem.file for problem in result.errors], result.unlabeled) == ([str(tmp_path / "images/a.json")], None)

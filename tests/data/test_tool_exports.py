@@ -142,6 +142,26 @@ def test_a_cvat_project_keeps_its_subsets(tmp_path):
     assert paths == [[str(tmp_path / f"images/{subset}/a.jpg")] for subset in ("default", "Validation")]
 
 
+@pytest.mark.parametrize(
+    ("labels", "listed", "data_file"),
+    [
+        (
+            "obj_train_data",
+            "obj_train_data",
+            {"obj.data": 'train = "data/train.txt"\rnames = data/obj.names\r', "obj.names": "cat"},
+        ),
+        ("labels/train", "images/train", {"data.yaml": "path: .\ntrain: train.txt\nnames: {0: cat}"}),
+    ],
+)
+def test_cvats_yolo_exports_come_without_images(tmp_path, labels, listed, data_file):
+    export = tree(tmp_path / "export", {f"{labels}/a.txt": YOLO_CAT, "train.txt": f"data/{listed}/a.jpg"} | data_file)
+    photos = tree(tmp_path / "cellar", {"a.jpg": None, "b.jpg": None})
+    with pytest.raises(UserError, match="give --images"):
+        read_detection(export)
+    for labelled in (read_detection(export, photos), read_detection(photos.rename(export / "cellar").parent)):
+        assert (stems(labelled.paths), names_of(labelled), stems(labelled.unlabeled)) == (["a"], ["cat"], ["b"])
+
+
 def test_cvat_tracks(tmp_path):
     boxes = "".join(CVAT_BOX.format(f"frame='{frame}' outside='{int(frame == 2)}'") for frame in (1, 2))
     content = cvat(f"<track id='0' label='dog'>{boxes.replace('label', 'x')}</track>")

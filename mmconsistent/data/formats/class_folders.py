@@ -1,19 +1,16 @@
 """Classification from a folder per class."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats.files import children, read_lines, sorted_names, split_in, split_named
+from mmconsistent.data.formats.places import is_unlabelled_folder
 from mmconsistent.data.formats.source import Findings, Reading, Source, Sources
 from mmconsistent.data.images import IMAGE_SUFFIXES, PathList, find_images, is_image_name, walk_files
 from mmconsistent.errors import UserError
 
-_UNLABELLED = re.compile(
-    r"(unlabell?ed|unannotated|unsorted|to[-_ ]?label)([-_ ]?(images|data|photos))?", re.IGNORECASE
-)
 _CONTAINERS = ("images", "jpegimages", "imgs", "img")
 
 
@@ -49,7 +46,7 @@ def class_folder_sources(folder: Path) -> Sources:
 
 def class_names(folder: Path) -> list[str]:
     """The names of the subfolders that hold images, sorted."""
-    folders = (child for child in children(folder) if not _UNLABELLED.fullmatch(child.name))
+    folders = (child for child in children(folder) if not is_unlabelled_folder(child.name))
     return sorted_names(child.name for child in folders if any(map(is_image_name, walk_files(child))))
 
 
@@ -63,7 +60,7 @@ def read_class_folders(source: Source) -> Reading:
     labels = np.repeat(np.arange(len(classes)), [len(images) for images in images_per_class])
     paths = PathList(path for images in images_per_class for path in images)
     pools = [
-        child for child in children(folder) if _UNLABELLED.fullmatch(child.name) and source.split in (None, "train")
+        child for child in children(folder) if is_unlabelled_folder(child.name) and source.split in (None, "train")
     ]
     unlabeled = PathList(path for pool in pools for path in find_images(pool))
     findings = Findings()

@@ -30,8 +30,9 @@ def is_class_list(file: Path) -> bool:
 def read_class_list(file: Path) -> ClassList:
     if file.name.lower() != _LABEL_STUDIO_NOTES:
         return ClassList(file, dict(enumerate(map(clean_name, read_lines(file)))))
+    notes = read_json(file)
     try:
-        names = {int(as_id(entry["id"])): clean_name(str(entry["name"])) for entry in read_json(file)["categories"]}
+        names = {int(as_id(entry["id"])): clean_name(str(entry["name"])) for entry in notes["categories"]}
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{file}: 'categories' must give each class a number as 'id', and a 'name'.") from None
     return ClassList(file, dict(sorted(names.items())))

@@ -36,23 +36,27 @@ def finds_its_images(path: Path) -> bool:
     """False for the data file of another data set, as in a copy of a training repository."""
     try:
         settings = _load(path)
-        entries = _entries(settings, "train", path) or _entries(settings, "val", path)
+        entries = [*_entries(settings, "train", path), *_entries(settings, "val", path)]
     except UserError:
         return False
     return any(_resolve(entry, settings, path, None) for entry in entries)
 
 
 def read_data_file(source: Source, images: Path | None) -> Reading:
-    """``images`` replaces the file's ``path``."""
+    """``images`` replaces the file's ``path``. If the lists are not in it, it holds the images that they name."""
     path, split = source.path, source.split or "train"
     settings = _load(path)
-    declared = _class_list(settings, path)
-    parts = []
-    for entry in _entries(settings, split, path):
-        if (found := _resolve(entry, settings, path, images)) is None:
+    declared, entries = _class_list(settings, path), _entries(settings, split, path)
+    found = [_resolve(entry, settings, path, images) for entry in entries]
+    is_apart = images is not None and not any(own and own.is_relative_to(images) for own in found)
+    pieces = []
+    for entry in entries:
+        if (own := _resolve(entry, settings, path, None if is_apart else images)) is None:
             raise UserError(f"{path}: the {split} images, '{entry}', are not found. Correct 'path' or '{split}'.")
-        parts.append(_part(found))
-    reading = read_yolo(source, None, parts, declared, has_keypoints="kpt_shape" in settings)
+        if not (piece := _part(own)).label_files and own.is_file():  # CVAT exports lists and labels without images
+            piece = replace(_part(own.parent), path=own)
+        pieces.append(piece)
+    reading = read_yolo(source, images if is_apart else None, pieces, declared, "kpt_shape" in settings)
     return replace(reading, files=[*reading.files, path, declared.path])
 
 
@@ -78,7 +82,7 @@ def _part(entry: Path) -> Source:
 def _load(path: Path) -> dict[str, Any]:
     if _kind(path) == "obj.data":
         lines = (line.partition("#")[0].partition("=") for line in read_lines(path, MAX_YAML_BYTES))
-        settings = {key: value.strip() for key, _, value in lines}
+        settings = {key: value.strip().strip("\"'") for key, _, value in lines}
     else:
         try:
             # BaseLoader builds only text, lists and mappings, so a class called "no" or "007" keeps its name.
@@ -129,5 +133,5 @@ def _resolve(entry: str, settings: dict[str, Any], path: Path, images: Path | No
     tails = [Path(*parts[start:]) for start in range(1, len(parts)) if parts[start:] != ("images",)]
     places = [root / tail for tail in (Path(entry), *tails) for root in roots]
     if _kind(path) == "obj.data":  # Darknet runs in the folder above cfg/ and data/
-        places += [path.parent / entry, *(path.parent / tail for tail in tails), path.parent.parent / entry]
+        places += [path.parent / tail for tail in (Path(entry), *tails)] + [path.parent.parent / entry]
     return next((absolute(place) for place in places if place.exists()), None)

@@ -158,7 +158,7 @@ def _visible(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if not folder.is_dir() or not os.access(folder, os.R_OK):
         return []
     with os.scandir(folder) as entries:
-        wanted = [e.name for e in entries if (e.name.lower().endswith(suffixes) if suffixes else e.is_dir())]
+        wanted = [e.name for e in entries if e.name.lower().endswith(suffixes or "") and e.is_dir() != bool(suffixes)]
     return [folder / name for name in sorted(wanted) if not is_hidden(name)]
 
 

@@ -15,7 +15,15 @@ from mmconsistent.data.formats.class_folders import class_folder_sources, class_
 from mmconsistent.data.formats.class_lists import is_class_list
 from mmconsistent.data.formats.cvat import cvat_sources
 from mmconsistent.data.formats.data_file import data_file_sources, finds_its_images
-from mmconsistent.data.formats.files import SPLITS, children, file_ends, output_folders, split_in, split_named
+from mmconsistent.data.formats.files import (
+    SPLITS,
+    children,
+    file_ends,
+    output_folders,
+    read_json,
+    split_in,
+    split_named,
+)
 from mmconsistent.data.formats.label_csv import label_column, name_classes
 from mmconsistent.data.formats.label_studio import label_studio_sources
 from mmconsistent.data.formats.per_image_layout import image_set_tree, is_image_list, per_image_sets, single_file
@@ -135,8 +143,7 @@ def _in_folder(survey: Survey, task: Task | None) -> Layout:
     """Lists the candidates."""
     labels, predictions, faults = _documents(survey)
     data_files = [*survey.by_kind["data.yaml"], *survey.by_kind["obj.data"]]
-    at_top = [file for file in survey.by_kind["data.yaml"] if file.parent == survey.folder]
-    data_files = [file for file in data_files if finds_its_images(file)] or at_top
+    data_files = list(filter(finds_its_images, data_files)) or _faulty_data_files(survey)
     labels += map(data_file_sources, data_files)
     for sources in _per_image(survey, PER_IMAGE_SUFFIXES, data_files):
         (predictions if _is_predicted_tree(sources) else labels).append(sources)
@@ -161,6 +168,13 @@ def _in_folder(survey: Survey, task: Task | None) -> Layout:
     )
 
 
+def _faulty_data_files(survey: Survey) -> list[Path]:
+    """Those above label files are meant for them, and have to be corrected. Others belong to other data sets."""
+    files = survey.by_kind["data.yaml"]
+    above = {folder for file in (survey.label_files("yolo") if files else ()) for folder in file.parents}
+    return [file for file in files if file.parent in (survey.folder, *above)]
+
+
 def _for_task(candidates: list[Sources], task: Task | None) -> list[Sources]:
     return [sources for sources in candidates if task in (None, _first(sources).task)]
 
@@ -168,6 +182,8 @@ def _for_task(candidates: list[Sources], task: Task | None) -> list[Sources]:
 def _choose(survey: Survey, candidates: list[Sources], task: Task | None) -> Layout:
     if not candidates:
         unknown = next((file for file in survey.by_kind[None] if file.suffix.lower() in (".json", ".xml")), None)
+        if unknown and unknown.suffix.lower() == ".json":
+            read_json(unknown)  # raises if it is damaged
         remark = f", which {unknown.relative_to(survey.folder)} is not" if unknown else ""
         raise UserError(f"{survey.folder}: no labels found. Expected {_FORMATS}{remark}.")
     wanted = _for_task(candidates, task or "detection") or candidates

@@ -72,6 +72,8 @@ class Pairing:
         """The label file's own name comes first: renaming a pair of files leaves a stale name inside."""
         own, stated = self._images_of[record.file], posixpath.basename(record.image.replace("\\", "/"))
         if not stated:
+            if len(own) > 1:
+                self.findings.warn(record.file, "several images have its name, and each gets these labels")
             return own
         if own:
             return [next((image for image in own if Path(image).name == stated), own[0])]  # tells a.jpg from a.png

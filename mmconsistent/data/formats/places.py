@@ -8,7 +8,7 @@ belong together.
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -20,6 +20,7 @@ Place = tuple[str, ...]
 _LABEL_WORDS = ("labels", "label", "annotations", "annotation", "anns", "ann", "annots", "labelme")
 _LABEL_WORDS += ("xml", "xmls", "txt", "txts", "json", "jsons")
 _KIND_WORDS = {*_LABEL_WORDS, *IMAGE_FOLDERS, "yolo", "darknet", "obj", "voc", "pascal", "files"}
+_UNLABELLED = re.compile("(unlabell?ed|unannotated|unsorted|tolabel)(images|data|photos)?")
 _MAX_SHARED_FOLDERS = 4  # folder names that are compared to tell files of one name apart
 
 
@@ -29,6 +30,10 @@ def is_label_folder(name: str) -> bool:
 
 def is_image_folder(name: str) -> bool:
     return any(word in IMAGE_FOLDERS for word in _words(name)) and not is_label_folder(name)
+
+
+def is_unlabelled_folder(name: str) -> bool:
+    return _UNLABELLED.fullmatch("".join(_words(name))) is not None
 
 
 @lru_cache(2**12)
@@ -85,43 +90,51 @@ class ImageIndex:
     """Finds the images that a label file's name and place point to. Opens no file."""
 
     def __init__(self, images: Iterable[str]) -> None:
-        self._by_ending: dict[tuple[Place, str], list[str]] = defaultdict(list)
-        self._places: set[Place] = set()
+        self._by_place: dict[Place, list[str]] = defaultdict(list)
         for image in images:
-            folder, _, name = image.rpartition("/")
-            self._places.add(own := place(folder))
-            for key in loose_keys(name):
-                self._by_ending[own, key].append(image)
-        self._by_short_ending: dict[tuple[Place, str], list[str]] = {}
+            self._by_place[place(image.rpartition("/")[0])].append(image)
+        self._by_name = cache(self._by_name_in)  # most sets need few of their folders, or none
 
     def find(self, label_file: Path, name: str | None = None) -> list[str]:
         """The images called ``name``, or else like the label file. Several differ only in their extension."""
-        name = label_file.stem if name is None else name
-        folder = str(label_file.parent)
+        name, folder = label_file.stem if name is None else name, str(label_file.parent)
         for key in lookup_keys(name):
-            if place(folder) in self._places:
-                found = _in_nearest_folder(self._by_ending.get((place(folder), key), []), folder)
+            if place(folder) in self._by_place:
+                found = _in_nearest_folder(self._by_name(place(folder)).get(key, []), folder)
             else:
                 found = self._elsewhere(folder, key)
             if found:
-                names = [image.rpartition("/")[2] for image in found]
-                for exact in ([own.rpartition(".")[0] == name for own in names], [own == name for own in names]):
-                    if any(exact):
-                        return [image for image, is_exact in zip(found, exact, strict=True) if is_exact]
-                return found
+                same_stem = [image for image in found if image.rpartition(".")[0].endswith(f"/{name}")]
+                return same_stem or [image for image in found if image.endswith(f"/{name}")] or found
         return []
+
+    def find_nearby(self, label_file: Path) -> list[str]:
+        """Like ``find``, but only in the label file's own place."""
+        return self.find(label_file) if place(str(label_file.parent)) in self._by_place else []
+
+    def _by_name_in(self, own: Place) -> dict[str, list[str]]:
+        by_name = defaultdict(list)
+        for image in self._by_place[own]:
+            for key in loose_keys(image.rpartition("/")[2]):
+                by_name[key].append(image)
+        return by_name
+
+    @cached_property
+    def _by_ending(self) -> dict[tuple[Place, str], list[str]]:
+        by_ending: dict[tuple[Place, str], list[str]] = defaultdict(list)
+        for own in self._by_place:
+            for key, images in self._by_name_in(own).items():
+                for length in range(min(len(own), _MAX_SHARED_FOLDERS) + 1):
+                    by_ending[own[len(own) - length :], key] += images
+        return by_ending
 
     def _elsewhere(self, folder: str, key: str) -> list[str]:
         """For labels in a place without images: the one folder that has the name, and whose path ends most alike."""
-        if not self._by_short_ending:
-            for (own, name), images in self._by_ending.items():
-                for length in range(min(len(own), _MAX_SHARED_FOLDERS) + 1):
-                    self._by_short_ending.setdefault((own[len(own) - length :], name), []).extend(images)
         own, names = place(folder), folder.split("/")
         # labels/monday/a.txt is not for images/tuesday/a.jpg.
-        is_subfolder = len(self._places) > 1 and is_label_folder(names[-2]) and not is_label_folder(names[-1])
+        is_subfolder = len(self._by_place) > 1 and is_label_folder(names[-2]) and not is_label_folder(names[-1])
         for length in range(min(len(own), _MAX_SHARED_FOLDERS), is_subfolder - 1, -1):
-            if found := self._by_short_ending.get((own[len(own) - length :], key)):
+            if found := self._by_ending.get((own[len(own) - length :], key)):
                 other = found[0].rpartition("/")[0]
                 splits = {split_of(folder, place(other)), split_of(other, own)} - {None}
                 return found if len(splits) < 2 and all(f.rpartition("/")[0] == other for f in found) else []

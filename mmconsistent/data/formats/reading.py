@@ -19,6 +19,7 @@ from mmconsistent.data.formats.labelme import parse_labelme
 from mmconsistent.data.formats.layout import Layout
 from mmconsistent.data.formats.locate import split_folder
 from mmconsistent.data.formats.pairing import read_per_image
+from mmconsistent.data.formats.places import is_unlabelled_folder
 from mmconsistent.data.formats.source import YOLO_KINDS, Findings, Reading, Source
 from mmconsistent.data.formats.voc import parse_voc
 from mmconsistent.data.formats.yolo import read_yolo
@@ -80,7 +81,14 @@ def read_part(layout: Layout, source: Source, images: Path | None, missing_label
         if missing_labels == "unlabeled":
             unlabeled = PathList([*labelled.paths.subset(~has_boxes), *labelled.unlabeled])
             labelled = replace(labelled.subset(has_boxes), unlabeled=unlabeled)
-        elif missing_labels != "auto":
+        elif missing_labels == "background":
+            below = (path.removeprefix(f"{source.path}/") for path in labelled.unlabeled)
+            is_pool = np.array(
+                [own[0] != "/" and any(map(is_unlabelled_folder, own.split("/")[:-1])) for own in below], bool
+            )
+            whole = _with_background(replace(labelled, unlabeled=labelled.unlabeled.subset(~is_pool)), reading)
+            labelled = replace(whole, unlabeled=labelled.unlabeled.subset(is_pool))
+        elif missing_labels == AS_FORMAT_1:
             labelled = _with_background(labelled, reading)
         elif is_scored and is_yolo and has_boxes.all() and len(labelled.unlabeled) <= len(labelled):
             # YOLO's exporters write no file for an image without objects. An empty file shows that this one did,

@@ -16,7 +16,7 @@ from mmconsistent.data.images import IMAGE_SUFFIXES, find_images, is_image_name,
 LABEL_SUFFIXES = (".json", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".data", ".names", ".labels")
 PER_IMAGE_SUFFIXES: dict[Kind, str] = {"voc": ".xml", "labelme": ".json", "yolo": ".txt"}
 
-_OTHER_TASKS = re.compile(r"captions|person_keypoints|image_info|panoptic|stuff|unlabel", re.IGNORECASE)
+_OTHER_TASKS = re.compile(r"(captions|person_keypoints|image_info|panoptic|stuff)[_.]|unlabel", re.IGNORECASE)
 _NEVER_LABELS = re.compile(r".*(submission|label_next\.csv$)", re.IGNORECASE)
 _PREDICTED_BY = re.compile(rb'"generator"\s*:\s*"mmconsistent')
 _SCORES = {
@@ -71,7 +71,7 @@ class Survey:
         return survey
 
     def has_image(self, file: Path) -> bool:
-        return any(Path(image).stem.casefold() == file.stem.casefold() for image in self._index.find(file))
+        return any(Path(image).stem.casefold() == file.stem.casefold() for image in self._index.find_nearby(file))
 
     @cached_property
     def _index(self) -> ImageIndex:
@@ -82,7 +82,7 @@ class Survey:
         if self.class_lists and any(has_yolo_line(file) or not file_ends(file).strip() for file in files):
             return True
         in_label_folder = any(is_label_folder(folder.name) for file in files for folder in file.parents[:2])
-        return in_label_folder or any(self._index.find(file) and has_yolo_line(file) for file in files)
+        return in_label_folder or any(has_yolo_line(file) and self._index.find(file) for file in files)
 
 
 def images_near(labels: Path) -> list[str]:
@@ -116,14 +116,20 @@ def kind_of(file: Path) -> Kind | None:
         is_coco = has("images") and has("file_name", "coco_url", "annotations", "categories")
         return "coco" if is_coco or (has("image_id") and has("category_id")) else None
     if suffix == ".data":
-        return "obj.data" if re.search(rb"^\s*train\s*=", ends, re.MULTILINE | re.IGNORECASE) else None
+        return "obj.data" if re.search(rb"\btrain\s*=", ends, re.IGNORECASE) else None
     return "data.yaml" if re.search(rb"\bnames[\"']?\s*:", ends, re.IGNORECASE) else None
 
 
 def yolo_label_files(files: Iterable[Path], images: Sequence[str]) -> list[Path]:
     """Of these text files, those that are named like an image or hold boxes. Others are notes and lists."""
     index = ImageIndex(images)
-    return [file for file in files if not is_class_list(file) and (index.find(file) or has_yolo_line(file))]
+
+    def is_labels(file: Path) -> bool:
+        return bool(
+            index.find_nearby(file) or has_yolo_line(file) or (not file_ends(file).strip() and index.find(file))
+        )
+
+    return [file for file in files if not is_class_list(file) and is_labels(file)]
 
 
 def is_prediction(file: Path) -> bool:

@@ -26,6 +26,8 @@ def read_yolo(
     """A data file gives the folders and lists of the part (``pieces``) and its classes (``declared``)."""
     findings = Findings()
     pairing = Pairing(pieces or [source], images, findings)
+    if not pairing.files and (faults := [own for own in findings.problems if own.severity == "error"]):
+        raise UserError(f"{faults[0]}. If the images are elsewhere, give --images.")
     if not pairing.files:
         raise UserError(f"{source.path}: no label files found. The labels of images/a.jpg belong in labels/a.txt.")
     lists = ClassLists(source, pairing.files, declared, findings)
