@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmconsistent.data.accounting import account_for
-from mmconsistent.data.check_result import CheckResult, Origin, class_counts, without_boxes, write_contact_sheet
+from mmconsistent.data.check_result import CheckResult, Origin, class_counts, write_contact_sheet
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet, box_areas
 from mmconsistent.data.duplicates import match_copies
@@ -76,8 +76,6 @@ def check_path(
     result = check_sets(splits, pool)
     if any(map(len, splits.values())) or all(problem.severity == "warning" for problem in problems):
         problems += result.problems  # when nothing could be read, the faults are the whole story
-    if missing_labels == "auto":
-        problems += _mostly_background(splits)
     problems += _unlisted_images(splits, read)
     read.update(problem.file for problem in problems)
     not_read: dict[str, str] = {}
@@ -149,18 +147,6 @@ def _unknown_frames(reading: Reading) -> Iterator[Problem]:
                     not reading.states_sizes or frame_is_unknown(labelled.boxes[labelled.span(index)], size, header)
                 ):
                     yield Problem("warning", labelled.paths[index], _UNKNOWN_FRAME)
-
-
-def _mostly_background(splits: Mapping[str, LabelledSet]) -> Iterator[Problem]:
-    for name, labelled in splits.items():
-        if isinstance(labelled, DetectionSet) and len(labelled) / 2 < (count := without_boxes(labelled)) < len(
-            labelled
-        ):
-            message = (
-                f"{count:,} of {len(labelled):,} images are labelled as showing no object. Tools export images that "
-                "nobody has opened in the same way; if these are such, add --missing-labels unlabeled"
-            )
-            yield Problem("warning", name, message)
 
 
 def _changed_frames(stated: DetectionSet, upright: DetectionSet) -> Iterator[Problem]:

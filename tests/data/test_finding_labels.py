@@ -50,6 +50,14 @@ def test_outputs_among_class_folders(tmp_path, outputs):
     assert (names_of(read_classification(tmp_path)), detect_task(tmp_path)) == (["cat", "dog"], "classification")
 
 
+@pytest.mark.parametrize("name", ["mine.csv", "valid/_annotations.csv"])
+def test_nothing_takes_the_place_of_a_damaged_table(tmp_path, name):
+    damaged = "image,label\na.jpg,café".encode("cp1252")
+    tree(tmp_path, CLASS_FOLDERS | {"pred.csv": "image,label,score\ncat/a.jpg,dog,0.6", name: damaged})
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read_classification(tmp_path)
+
+
 def test_corrected_predictions_named_after_a_split_are_labels(tmp_path):
     train = coco()
     train["annotations"][0]["score"] = 0.9

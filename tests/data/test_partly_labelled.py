@@ -115,10 +115,14 @@ def test_check_and_split_account_for_every_image(tmp_path, capsys):
     assert (len(labeled), len(labeled.unlabeled), len(unlabeled), stems(unlabeled.paths)[-1]) == (1, 0, 2, "a")
 
 
-def test_mostly_empty_labels_are_questioned(tmp_path):
-    data = partly_labelled(tmp_path, FORMATS["data.yaml"] | {"labels/a.txt": ""})
-    assert "--missing-labels unlabeled" in check_path(data).problems[0].message
-    assert not check_path(data, missing_labels="background").problems
+@pytest.mark.parametrize(("attributes", "severity"), [({}, "warning"), ({"occluded": False}, "error")])
+def test_mostly_empty_labels_are_questioned_and_cvats_have_to_be_explained(tmp_path, attributes, severity):
+    names = [f"{number}.jpg" for number in range(11)]
+    document = coco(names, ["cat"]) | {"annotations": [coco()["annotations"][0] | {"attributes": attributes}]}
+    (problem,) = check_path(tree(tmp_path, dict.fromkeys(names) | {"x.json": document})).problems
+    assert (problem.severity, "10 of 11 images have no boxes" in problem.message) == (severity, True)
+    assert not check_path(tmp_path, missing_labels="background").problems
+    assert len(read_detection(tmp_path, missing_labels="unlabeled").unlabeled) == 10
 
 
 def test_partly_sorted_classes(tmp_path):

@@ -85,7 +85,7 @@ def as_paths(path: Paths) -> list[Path]:
 def images_if_needed(source: Source, images: StrPath | None) -> Path | None:
     """For a set among several: its images lie in their own usual place, or else in ``images``."""
     try:
-        is_needed = images and not any(Path(image).is_file() for image in read_source(source).labelled.paths)
+        is_needed = images and not any(Path(image).is_file() for image in read_source(source, None).labelled.paths)
     except UserError:
         is_needed = True
     return absolute(images) if images and is_needed else None

@@ -73,7 +73,11 @@ def read_coco(path: Path, images: Path | None = None) -> Reading:
     )
     # Our own files hold a chosen part of their folder.
     neighbours = [] if _stated_folder(document, path) else images_beside(result.paths)
-    return Reading(result, findings, [path], neighbours=neighbours, states_sizes=np.array_equal(sizes, stated))
+    is_cvats = any(
+        isinstance(own := record.get("attributes"), dict) and "occluded" in own for record in annotations[:1]
+    )
+    states_sizes = np.array_equal(sizes, stated)
+    return Reading(result, findings, [path], neighbours=neighbours, lists_unopened=is_cvats, states_sizes=states_sizes)
 
 
 def as_id(value: Any) -> Id:

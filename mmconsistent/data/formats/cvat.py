@@ -1,5 +1,6 @@
 """CVAT's own XML, "for images" and "for video": one file for a task or a project."""
 
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -42,7 +43,7 @@ def read_cvat(source: Source, images: Path | None) -> Reading:
     declared = filter(None, (clean_name(label.findtext("name") or "") for label in labels))
     used = sorted({name for record in records for name in (record.names if is_drawn else record.tags)})
     paths = locate_exported([record.image for record in records], images, source.path)
-    return gather(records, paths, findings, source.task, [*declared, *used])
+    return replace(gather(records, paths, findings, source.task, [*declared, *used]), lists_unopened=True)
 
 
 def _split(frame: Element) -> str:

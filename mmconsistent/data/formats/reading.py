@@ -30,6 +30,8 @@ from mmconsistent.errors import UserError
 MISSING_LABELS = ("auto", "background", "unlabeled")
 AS_FORMAT_1 = "format-1"  # for runs with checkpoints of format 1, whose split has to come out the same again
 
+_MANY_IMAGES = 10
+
 
 @once
 def read_source(source: Source, images: Path | None = None) -> Reading:
@@ -77,24 +79,47 @@ def read_part(layout: Layout, source: Source, images: Path | None, missing_label
 
     count = len(labelled)
     if isinstance(labelled, DetectionSet):
-        has_boxes = np.diff(labelled.offsets) > 0
-        if missing_labels == "unlabeled":
-            unlabeled = PathList([*labelled.paths.subset(~has_boxes), *labelled.unlabeled])
-            labelled = replace(labelled.subset(has_boxes), unlabeled=unlabeled)
-        elif missing_labels == "background":
-            below = (path.removeprefix(f"{source.path}/") for path in labelled.unlabeled)
-            is_pool = np.array(
-                [own[0] != "/" and any(map(is_unlabelled_folder, own.split("/")[:-1])) for own in below], bool
-            )
-            whole = _with_background(replace(labelled, unlabeled=labelled.unlabeled.subset(~is_pool)), reading)
-            labelled = replace(whole, unlabeled=labelled.unlabeled.subset(is_pool))
-        elif missing_labels == AS_FORMAT_1:
-            labelled = _with_background(labelled, reading)
-        elif is_scored and is_yolo and has_boxes.all() and len(labelled.unlabeled) <= len(labelled):
-            # YOLO's exporters write no file for an image without objects. An empty file shows that this one did,
-            # and a majority without files that the labelling is unfinished.
-            labelled = _with_background(labelled, reading)
+        if missing_labels == "auto" and not layout.is_prediction:
+            _question_background(labelled, reading.lists_unopened, source.path, findings)
+        labelled = _settle_missing(labelled, source, reading, missing_labels, is_scored)
     return replace(reading, labelled=labelled, findings=findings, as_background=max(len(labelled) - count, 0))
+
+
+def _settle_missing(
+    labelled: DetectionSet, source: Source, reading: Reading, missing_labels: str, is_scored: bool
+) -> DetectionSet:
+    has_boxes, unlabeled = np.diff(labelled.offsets) > 0, labelled.unlabeled
+    if missing_labels == "unlabeled":
+        return replace(labelled.subset(has_boxes), unlabeled=PathList([*labelled.paths.subset(~has_boxes), *unlabeled]))
+    if missing_labels == "background":
+        below = (Path(path).parent.parts[len(source.path.parts) :] for path in unlabeled)
+        is_pool = np.array([any(map(is_unlabelled_folder, names)) for names in below], bool)
+        whole = _with_background(replace(labelled, unlabeled=unlabeled.subset(~is_pool)), reading)
+        return replace(whole, unlabeled=unlabeled.subset(is_pool))
+    # YOLO's exporters write no file for an image without objects. An empty file shows that this one did, and a
+    # majority without files that the labelling is unfinished.
+    is_finished = source.kind in YOLO_KINDS and has_boxes.all() and len(unlabeled) <= len(labelled)
+    if missing_labels == AS_FORMAT_1 or (is_scored and is_finished):
+        return _with_background(labelled, reading)
+    return labelled
+
+
+def _question_background(labelled: DetectionSet, may_be_unopened: bool, path: Path, findings: Findings) -> None:
+    count = int((np.diff(labelled.offsets) == 0).sum())
+    if count < _MANY_IMAGES or not len(labelled) / 2 < count < len(labelled):
+        return
+    start = f"{count:,} of {len(labelled):,} images have no boxes"
+    if may_be_unopened:
+        findings.dispute(
+            path,
+            f"{start}, and CVAT does not say whether anybody has looked at them. Add --missing-labels background if "
+            "they show no object, or --missing-labels unlabeled if they are not labelled yet",
+        )
+    else:
+        findings.warn(
+            path,
+            f"{start}, and count as showing no object. If they are not labelled yet, add --missing-labels unlabeled",
+        )
 
 
 def _unclaimed(reading: Reading, layout: Layout, source: Source, images: Path | None) -> list[str]:

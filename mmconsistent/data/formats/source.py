@@ -85,4 +85,5 @@ class Reading:
     order: Sequence[str] = ()  # the labelled and unlabelled images together, where the format orders them
     neighbours: Sequence[str] = ()  # images in the same folders that these labels do not mention
     as_background: int = 0  # how many images without labels were taken to show no object
+    lists_unopened: bool = False  # CVAT exports an image that nobody has opened just like one without objects
     states_sizes: bool = True  # False where the set's sizes were taken from the images

@@ -28,6 +28,10 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _NEEDS_ESCAPE = re.compile(r"['=+\-@\s]")
 
 
+class NoLabelTable(UserError):
+    """A table that is sound, but lacks the columns of labels."""
+
+
 def escape_cell(text: str) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front. Reading takes it off again."""
     return f"'{text}" if _NEEDS_ESCAPE.match(text) else text
@@ -96,7 +100,7 @@ def read_table(path: Path) -> Table:
     except csv.Error as error:
         raise UserError(f"{path}: not valid CSV ({error}). Look for a quote that is not closed.") from None
     if not rows:
-        raise UserError(f"{path}: there are no rows below the header.")
+        raise NoLabelTable(f"{path}: there are no rows below the header.")
     return Table(path, header, rows)
 
 
@@ -106,7 +110,7 @@ def _find_header(text: str, path: Path) -> tuple[int, str, list[str]]:
             names = [_column_name(cell) for cell in content.split(separator)]
             if sum(map(bool, names)) > 1 and any(name in IMAGE_COLUMNS for name in names):
                 return line, separator, names
-    raise UserError(
+    raise NoLabelTable(
         f"{path}: no header found. The first row must name the columns, separated by commas, semicolons or tabs: "
         "'image,label' for classification, or 'image,label,xmin,ymin,xmax,ymax' for boxes."
     )
