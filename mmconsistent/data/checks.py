@@ -92,9 +92,9 @@ def _parts(layouts: Mapping[Path, Layout], images: StrPath | None, val: list[Pat
     parts = []
     for layout in layouts.values():
         for split, source in layout.sources.items():
-            folder = images_if_needed(source, images) if len(layouts) > 1 else images and absolute(images)
+            folder = images_if_needed(source, images) if len(layouts) > 1 else absolute(images) if images else None
             if split != "val" or not val:
-                parts.append(_Part(split or unsplit, layout, source, folder or None))
+                parts.append(_Part(split or unsplit, layout, source, folder))
     val_layouts = {one: find_layout(one, first.task) for one in val}
     for one, layout in val_layouts.items():
         source = source_of(layout, "val" if "val" in layout.sources else None, one)

@@ -81,7 +81,7 @@ class Pairing:
 
     def _expected_paths(self, lost: Sequence[Record]) -> list[str]:
         """For label files whose image is in none of the known folders."""
-        paths = {}
+        paths: dict[Path, str] = {}
         by_folder: dict[Path, list[Record]] = {}
         for record in lost:
             by_folder.setdefault(record.file.parent, []).append(record)

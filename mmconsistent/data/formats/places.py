@@ -17,8 +17,10 @@ from mmconsistent.data.formats.locate import IMAGE_FOLDERS, lookup_keys, loose_k
 
 Place = tuple[str, ...]
 
-_LABEL_WORDS = ("labels", "label", "annotations", "annotation", "anns", "ann", "annots", "labelme")
-_LABEL_WORDS += ("xml", "xmls", "txt", "txts", "json", "jsons")
+_LABEL_WORDS = (
+    *("labels", "label", "annotations", "annotation", "anns", "ann", "annots", "labelme"),
+    *("xml", "xmls", "txt", "txts", "json", "jsons"),
+)
 _KIND_WORDS = {*_LABEL_WORDS, *IMAGE_FOLDERS, "yolo", "darknet", "obj", "voc", "pascal", "files"}
 _UNLABELLED = re.compile("(unlabell?ed|unannotated|unsorted|tolabel)(images|data|photos)?")
 _MAX_SHARED_FOLDERS = 4  # folder names that are compared to tell files of one name apart

@@ -53,7 +53,7 @@ def in_fractions(boxes: np.ndarray, owners: np.ndarray) -> np.ndarray:
     Those are all of them, or else those of an image on which every box ends within the first pixel. Among pixels, a
     box of whole numbers such as 0, 0, 1, 1 is a placeholder.
     """
-    is_small = (boxes < FRACTION_LIMIT).all(axis=1)
+    is_small = boxes.max(axis=1) < FRACTION_LIMIT
     if is_small.all():
         return is_small
     return np.isin(owners, owners[is_small & (boxes % 1 != 0).any(axis=1)]) & ~np.isin(owners, owners[~is_small])
