@@ -181,6 +181,7 @@ def test_class_lists_that_contradict_each_other_stop_the_reading(tmp_path, other
         ("obj/a", "obj/b", {"splits/train.txt": "a", "splits/val.txt": "b"}),
         ("training_data/train/a", "training_data/val/b", {}),
         ("monday/a", "val/b", {}),
+        ("obj/a", "val/b", {"train.txt": "obj/a.jpg"}),
         (
             "data/obj/a",
             "data/obj/b",
@@ -232,16 +233,32 @@ def test_class_folder_layouts(tmp_path, images, train, val):
         (photos("labelled/a unlabelled/b"), "no labels found"),
         (photos("may/cat/a may/dog/b june/cat/c june/dog/d"), "could be 'june', 'may', or .* 'cat', 'dog'"),
         (photos("car/a train/steam/b train/diesel/c"), "could be 'car', 'train', or .* 'diesel', 'steam'"),
-        (CLASS_FOLDERS | {"cat/a.json": {"objects": []}, "dog/b.json": {"objects": []}}, "seem to be labels"),
+        (CLASS_FOLDERS | {"cat/a.json": {"objects": []}, "dog/b.json": {"objects": []}}, "seems to hold labels"),
+        (CLASS_FOLDERS | {"via.json": {"a": {"filename": "a.jpg", "regions": []}}}, "via.json seems to hold labels"),
+        (photos("car/a bus/b train/c test/d"), "could be classes, or splits"),
     ],
 )
 def test_not_all_folders_are_classes(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         check_path(tree(tmp_path, files))
     if "could be" in message:
-        write(tmp_path / "classes.txt", "may\njune\ncar\ntrain")
+        write(tmp_path / "classes.txt", "may\njune\ncar\ntrain\nbus\ntest")
     if "no labels" not in message:
-        assert len(check_path(tmp_path, task="classification").to_json()["classes"]) == 2
+        folders = {name.partition("/")[0] for name in files if name.endswith(".jpg")}
+        assert set(check_path(tmp_path, task="classification").to_json()["classes"]) == folders
+
+
+def test_a_validation_list_alone_is_not_dropped(tmp_path):
+    with pytest.raises(UserError, match=r"val\.txt: there is no list of the other images"):
+        read_detection(tree(tmp_path, photos("a b") | {"a.txt": YOLO_CAT, "b.txt": YOLO_CAT, "val.txt": "b.jpg"}))
+
+
+def test_ultralytics_predictions_do_not_join_the_labels(tmp_path):
+    run = "runs/detect/predict"
+    labels = read_detection(
+        tree(tmp_path, photos(f"a b {run}/b") | {"a.txt": YOLO_CAT, f"{run}/labels/b.txt": YOLO_CAT})
+    )
+    assert (stems(labels.paths), list(labels.unlabeled)) == (["a"], [str(tmp_path / "b.jpg")])
 
 
 def test_only_a_data_file_above_labels_has_to_be_right(tmp_path):

@@ -118,7 +118,11 @@ def test_a_label_studio_project(tmp_path):
         {"data": {"image": "never downloaded.jpg"}, "annotations": []},
     ]
     names = ["my photo (1)", "b+", "c", "d d", "e", "never imported"]
-    tree(tmp_path, dict.fromkeys(f"cellar/{name}.jpg" for name in names) | {"project-1-at-2024.json": tasks})
+    tree(
+        tmp_path,
+        dict.fromkeys(f"cellar/{'friday/' * (name == 'b+')}{name}.jpg" for name in names)
+        | {"project-1-at-2024.json": tasks},
+    )
     labels = read_detection(tmp_path).upright()
     assert (stems(labels.paths), labels.offsets.tolist()) == (["my photo (1)", "b+", "d d"], [0, 1, 1, 2])
     assert (names_of(labels), stems(labels.unlabeled)) == (["cat", "dog"], ["c", "e", "never imported"])

@@ -26,7 +26,12 @@ def class_folder_sources(folder: Path) -> Sources:
     splits = {name: split for name in names if (split := split_named(name) or (inside[name] and split_in(name)))}
     training = [name for name, split in splits.items() if split == "train"]
     if training and len(set(splits.values())) > 1:
-        return _splits(folder, splits)
+        if (sources := _splits(folder, splits)) or len(names) < len(splits) + 2:
+            return sources
+        raise UserError(
+            f"{folder}: {_listed(list(splits))} could be classes, or splits without class folders. If they are "
+            f"classes, list all the classes in {folder / 'classes.txt'}, one per line."
+        )
     if any(name.lower() in _CONTAINERS for name in names):
         return {}
     subfolders = inside[names[0]]

@@ -5,6 +5,7 @@ labels count only where there is nothing else. The first is read, and ``rivals.p
 """
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from mmconsistent.data.formats.data_file import data_file_sources
 from mmconsistent.data.formats.files import (
     SPLITS,
     children,
+    file_ends,
     output_folders,
     read_json,
     split_in,
@@ -35,6 +37,7 @@ from mmconsistent.data.once import once
 from mmconsistent.errors import UserError
 
 _FORMATS = "COCO JSON, Pascal VOC, YOLO, Darknet, LabelMe, Label Studio JSON, CVAT XML, a CSV file or class folders"
+_SHAPES_ON_IMAGES = (re.compile(rb'(?i)\.(jpe?g|png)"'), re.compile(rb'(?i)"(regions|b?box\w*|points|coordinates)"'))
 
 
 @dataclass(frozen=True)
@@ -195,8 +198,11 @@ def _no_labels(survey: Survey) -> UserError:
 
 
 def _unknown_labels(survey: Survey) -> str | None:
-    """Where most images have a file of their name beside them, their folders need not be classes."""
-    unknown = [file for file in survey.by_kind[None] if survey.has_image(file)]
-    if 2 * len(unknown) <= len(survey.images):
+    """Folders need not be classes where a file lists shapes on images, or most images have a file of their name."""
+    unknown = survey.by_kind[None]
+    suspects = [file for file in unknown if survey.has_image(file)]
+    if 2 * len(suspects) <= len(survey.images):
+        suspects = [file for file in unknown if all(mark.search(file_ends(file)) for mark in _SHAPES_ON_IMAGES)]
+    if not suspects:
         return None
-    return f"{unknown[0]} and the files like it seem to be labels, but cannot be read. Export them as {_FORMATS}."
+    return f"{suspects[0]} seems to hold labels, but cannot be read. Export them as {_FORMATS}."

@@ -60,11 +60,13 @@ def locate_images(names: Sequence[str], images: Path | None, folders: Sequence[P
 
 
 def locate_exported(names: Sequence[str], images: Path | None, export: Path) -> list[str]:
-    """For a labelling tool's export, which comes without images: they may be in any folder beside it."""
+    """For a labelling tool's export, which comes without images: they may be anywhere below its folder."""
     paths = locate_images(names, images, [*usual_folders(export), *children(export.parent)])
-    if images is None and not any(Path(path).is_file() for path in paths):
-        for folder in (child for child in children(export.parent) if child.name.lower() in IMAGE_FOLDERS):
-            return locate_images(names, folder, [])
+    if images is None and (count := sum(Path(path).is_file() for path in paths)) < len(paths):
+        deeper = _find_in_subfolders(export.parent, names)
+        claims = Counter(filter(None, deeper))
+        if len(claims) > count:
+            return [found if found and claims[found] == 1 else path for found, path in zip(deeper, paths, strict=True)]
     return paths
 
 

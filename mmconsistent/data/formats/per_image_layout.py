@@ -19,6 +19,7 @@ from mmconsistent.data.formats.places import (
 from mmconsistent.data.formats.source import Kind, Source, Sources, Task
 from mmconsistent.data.formats.survey import Survey, images_near
 from mmconsistent.data.images import IMAGE_SUFFIXES, is_image_name
+from mmconsistent.errors import UserError
 
 _NOT_PHOTOS = re.compile(r"mask|segmentation|visuali[sz]|thumbnail|^depth$|^runs$", re.IGNORECASE)
 
@@ -32,8 +33,16 @@ def per_image_sets(survey: Survey, kind: Kind, files: Sequence[Path]) -> Iterato
             image for image in survey.reachable_images if image.startswith(inside) and not image.startswith(elsewhere)
         ]
         whole = Source(kind, root, None, _task(kind, own), tuple(own), tuple(images), survey.class_lists)
-        lists = _lists(survey, whole)
-        yield {split: replace(whole, path=file) for split, file in lists.items()} or _by_folder(whole)
+        lists, by_folder = _lists(survey, whole), _by_folder(whole)
+        if not lists or ("train" not in lists and set(lists) <= set(by_folder)):
+            yield by_folder
+        elif "train" in lists or root in trees:
+            scored: Sources = {split: by_folder[split] for split in ("val", "test") if split in by_folder}
+            yield scored | {split: replace(whole, path=file) for split, file in lists.items()}
+        else:
+            raise UserError(
+                f"{min(lists.values())}: there is no list of the other images. Write a train.txt beside it."
+            )
 
 
 def single_file(kind: Kind, file: Path) -> Source:
@@ -87,15 +96,16 @@ def _lists(survey: Survey, whole: Source) -> dict[str | None, Path]:
         ]
         return {split_named(file.stem): file for file in reversed(files) if is_image_list(file)}
     top, labels = _top(whole.label_files), set(whole.label_files)
-    stems = {file.stem for file in labels}
+    stems = {file.stem.casefold() for file in labels}
     lists: dict[str | None, Path] = {}
     for file in survey.files:
         is_above = top.is_relative_to(file.parent) or (file.parent.name.lower() in ("splits", "split", "lists"))
         if file.suffix.lower() == ".txt" and file not in labels and is_above and (split := split_in(file.stem)):
-            names = file_ends(file).decode(errors="replace").split()
-            if not has_yolo_line(file) and (is_image_list(file) or stems.intersection(names)):
+            lines = file_ends(file).decode(errors="replace").casefold().replace("\\", "/").splitlines()
+            names = {name for line in lines for name in (line.strip(), Path(line.strip()).stem)}
+            if not has_yolo_line(file) and stems & names:
                 lists[split] = min(lists.get(split, file), file, key=lambda own: len(own.name))
-    return lists if "train" in lists else {}
+    return lists
 
 
 def _by_folder(whole: Source) -> Sources:

@@ -18,6 +18,7 @@ PER_IMAGE_SUFFIXES: dict[Kind, str] = {"voc": ".xml", "labelme": ".json", "yolo"
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|image_info|panoptic|stuff)[_.]|unlabel", re.IGNORECASE)
 _NEVER_LABELS = re.compile(r".*(submission|label_next\.csv$)", re.IGNORECASE)
+_ULTRALYTICS_RUN = re.compile("/runs/(detect|segment|obb|pose)/")  # its predictions look just like labels
 _PREDICTED_BY = re.compile(rb'"generator"\s*:\s*"mmconsistent')
 _SCORES = {
     ".json": re.compile(rb'"score"\s*:\s*[\d.]'),
@@ -55,7 +56,8 @@ class Survey:
         suffix = PER_IMAGE_SUFFIXES[kind]
         known, unknown = self.by_kind[kind], [file for file in self.by_kind[None] if file.suffix.lower() == suffix]
         if kind == "yolo" and unknown:
-            files = yolo_label_files(unknown, self.reachable_images)
+            own = (file for file in unknown if not _ULTRALYTICS_RUN.search(str(file).removeprefix(str(self.folder))))
+            files = yolo_label_files(own, self.reachable_images)
             return files if self._are_yolo(files) else []
         if known:
             damaged = {file for file in unknown if not is_class_list(file) and self.has_image(file)}
