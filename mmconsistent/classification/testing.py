@@ -11,7 +11,7 @@ from mmconsistent.data.class_matching import match_classes
 from mmconsistent.data.formats import read_classification
 from mmconsistent.engine.checkpoint import Checkpoint
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest
+from mmconsistent.engine.scoring import ScoringRequest, was_trained_on
 from mmconsistent.errors import UserError
 
 
@@ -45,6 +45,10 @@ def score_classifier(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluat
         "per_class": per_class_scores(confusion, classes),
         "confusion_matrix": confusion.tolist(),
     }
+    if (seen := was_trained_on(checkpoint, samples.paths)).any():
+        details["images_trained_on"] = int(seen.sum())
+        if not seen.all():
+            scores["accuracy_unseen_images"] = float((predicted == samples.labels)[~seen].mean())
     if len(samples.unlabeled):
         details["images_without_labels"] = len(samples.unlabeled)
     return Evaluation(scores, details)

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--percents", nargs="+", type=float, required=True, metavar="P")
     parser.add_argument("--folds", nargs="+", type=int, default=[1, 2, 3, 4, 5], metavar="F", help="default: 1 to 5")
     parser.add_argument("--backbones", nargs="+", default=[], metavar="NAME_OR_FILE", help="a row for each")
+    parser.add_argument("--detectors", nargs="+", default=[], metavar="X", help="a row for each, as for --detector")
     parser.add_argument(
         "--ranks", type=int, choices=range(1, 65), default=1, metavar="N", help="processes for each run"
     )
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mmconsistent.workflows.sweeping import Sweep
 
-    options = chosen(args, (*TRAIN_OPTIONS, "configs", "percents", "folds", "backbones", "ranks"))
+    options = chosen(
+        args, (*TRAIN_OPTIONS, "configs", "percents", "folds", "backbones", "detectors", "ranks", "imports")
+    )
     sweep = Sweep(**options)
     if args.only == "slurm":
         print(f"Submit it with: sbatch --partition PARTITION {sweep.write_slurm_array()}")

@@ -45,7 +45,7 @@ def match_classes(
     if len(unknown) == len(occurring):
         raise UserError(
             f"The model knows none of the classes that the set uses. The model has {_listed(model_classes)}; the set "
-            f"has {_listed(unknown)}. If they are the same under other names, add --rename MODEL_CLASS=SET_CLASS ..."
+            f"has {_listed(unknown)}. If they are the same under other names, use --rename MODEL_CLASS=SET_CLASS ..."
         )
     named = {model_classes[own]: set_classes[other] for own, other in sorted(pairs.items())}
     details = {

@@ -42,6 +42,8 @@ def data_after(checkpoint: Checkpoint, purpose: Purpose, settings: Mapping[str, 
         data.pixel_range = checkpoint.meta.pixel_range
     if checkpoint.meta.split_hash:  # another library's model has none
         data.follow(_history(checkpoint, purpose, settings))
+    elif purpose == "score":  # so nothing need be held out for it
+        data.follow(SplitHistory(purpose, in_checkpoint=TrainedImages()))
     return data
 
 

@@ -1,10 +1,11 @@
 """Scoring a checkpoint outside a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
@@ -12,7 +13,7 @@ from mmengine.dist import is_main_process
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.config import check_top_level
 from mmconsistent.engine.distributed import current_device
-from mmconsistent.engine.earlier_run import data_after
+from mmconsistent.engine.earlier_run import data_after, trained_images
 from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.registry import EVALUATORS, build
 from mmconsistent.engine.scaling import scale_sizes
@@ -35,6 +36,12 @@ class ScoringRequest:
 def labels_beside(results: Path) -> Path:
     """Where the labels that go with a results file are written, if no COCO file holds them."""
     return results.with_name(f"{results.stem}_labels.json")
+
+
+def was_trained_on(checkpoint: Checkpoint, paths: Sequence[str]) -> np.ndarray:
+    """(N,) bool, as far as the checkpoint knows."""
+    trained = trained_images(checkpoint)
+    return np.zeros(len(paths), bool) if trained is None else trained.has_seen(paths, surely=True)
 
 
 def adopt_trained_settings(config: Config, checkpoint: Checkpoint, image_size: int | None = None) -> None:
@@ -61,4 +68,4 @@ def score_checkpoint(config: Config, checkpoint: Checkpoint, out: Path | None = 
     with using_workers(config.train_cfg.get("workers")):
         evaluation = evaluator.evaluate(model)
     written = evaluator.write_results(out) if out and is_main_process() else {}
-    return {**evaluation.scores, **evaluation.details, **written, "split": data.describe_val()}
+    return {"split": data.describe_val(), **evaluation.scores, **evaluation.details, **written}

@@ -11,14 +11,15 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmconsistent.engine.config import changed_settings, check_top_level, config_text, plain_settings, read_config
+from mmconsistent.data.outputs import write_text
+from mmconsistent.engine.config import check_top_level, config_text, plain_settings
+from mmconsistent.engine.stages import total_steps
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.reports.table import write_tables
+from mmconsistent.workflows.sweep_checks import refuse_other_experiments
 from mmconsistent.workflows.time_budget import measure_cost
-
-_HARMLESS_CHANGES = ("data.root", "train_cfg.workers", "train_cfg.log_interval", "train_cfg.checkpoint_interval")
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ class Job:
     def score(self) -> float | None:
         return read_metrics(self.folder).get("mAP")
 
-    def command(self, ranks: int) -> list[str]:
+    def command(self, ranks: int, imports: Sequence[str]) -> list[str]:
         """Writes the job's config beside its run folder, and returns the command that trains or resumes it."""
         config = self.folder.with_name(f"{self.folder.name}.py")
         config.parent.mkdir(parents=True, exist_ok=True)
-        config.write_text(config_text(plain_settings(self.recipe)), encoding="utf-8")
+        write_text(config, config_text(plain_settings(self.recipe)))
         launcher = ["-m", "mmconsistent.cli.launch", "--nproc-per-node", str(ranks)] if ranks > 1 else []
         return [
             sys.executable,
@@ -50,11 +51,15 @@ class Job:
             "--work-dir",
             str(self.folder),
             "--resume",
+            *(f"--import={name}" for name in imports),
         ]
 
 
 class Sweep:
-    """Every config × backbone × percentage × fold. ``options`` are those of ``load_recipe``."""
+    """Every config × detector × backbone × percentage × fold.
+
+    ``imports`` go to each run's ``--import``, and ``options`` are those of ``load_recipe``.
+    """
 
     def __init__(
         self,
@@ -65,24 +70,30 @@ class Sweep:
         backbones: Sequence[str] = (),
         ranks: int = 1,
         cfg_options: Mapping[str, Any] | None = None,
+        detectors: Sequence[str] = (),
+        imports: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        self.folder, self.ranks, self.jobs = Path(work_dir).absolute(), ranks, []
-        backbone_option = options.pop("backbone", None)
-        swaps = backbones or [backbone_option]
-        for config, backbone, percent, fold in product(configs, swaps, percents, folds):
-            row = Path(config).stem + (f"+{Path(backbone).name}" if backbones else "")
+        self.folder, self.ranks, self.imports, self.jobs = Path(work_dir).absolute(), ranks, imports, []
+        all_backbones = [*backbones, *filter(None, [options.pop("backbone", None)])] or [None]
+        all_detectors = [*detectors, *filter(None, [options.pop("detector", None)])] or [None]
+        for config, detector, backbone, percent, fold in product(
+            configs, all_detectors, all_backbones, percents, folds
+        ):
+            row = Path(config).stem + (f"+{_short_name(detector)}" if detector else "")
+            row += f"+{Path(backbone).name}" if backbones and backbone else ""
             folder = self.folder / row / f"percent{percent:g}_fold{fold}".replace(".", "p")
             split = {**(cfg_options or {}), "data.percent": percent, "data.fold": fold}
-            recipe = load_recipe(config, backbone=backbone, work_dir=folder, cfg_options=split, **options)
+            recipe = load_recipe(
+                config, detector=detector, backbone=backbone, work_dir=folder, cfg_options=split, **options
+            )
             check_top_level(recipe)
             if recipe.data.type != "DetectionData":
                 raise UserError(f"A sweep takes detection configs, which {config} is not.")
             self.jobs.append(Job(row, recipe))
         if len({job.folder for job in self.jobs}) < len(self.jobs):
-            raise UserError("Two configs or backbones have the same file name, or a percentage or fold is given twice.")
-        for job in self.jobs:
-            _refuse_other_settings(job)
+            raise UserError("Two configs, detectors or backbones have the same file name, or a value is given twice.")
+        refuse_other_experiments([job.recipe for job in self.jobs])
 
     @property
     def unfinished(self) -> list[Job]:
@@ -93,7 +104,7 @@ class Sweep:
         jobs = self.unfinished
         costs = {row: measure_cost(job.recipe) for row, job in {job.row: job for job in jobs}.items()}
         hours = (
-            sum(costs[job.row].fixed + costs[job.row].per_step * job.recipe.train_cfg.max_iters for job in jobs) / 3600
+            sum(costs[job.row].fixed + costs[job.row].per_step * (total_steps(job.recipe) or 0) for job in jobs) / 3600
         )
         return (
             f"{len(jobs)} of {len(self.jobs)} runs are unfinished. From their start they take about "
@@ -102,9 +113,10 @@ class Sweep:
 
     def run(self) -> None:
         """Each run is a process of its own. The table is rewritten after each, and a failure stops the sweep."""
+        finished = [job for job in self.jobs if job.score is not None]
         for job in self.unfinished:
             print(f"Training {job.folder}", flush=True)
-            with subprocess.Popen(job.command(self.ranks)) as process:
+            with subprocess.Popen(job.command(self.ranks, self.imports)) as process:
                 try:
                     process.wait()
                 except KeyboardInterrupt:
@@ -112,10 +124,12 @@ class Sweep:
                     raise
             if process.returncode:
                 raise UserError(f"{job.folder} stopped early. The same command continues from there.")
+            finished.append(job)
+            refuse_other_experiments([other.recipe for other in finished[-2:]])  # the data may have changed meanwhile
             self.write_tables()
 
     def write_slurm_array(self) -> Path:
-        commands = [shlex.join(job.command(self.ranks)) for job in self.unfinished]
+        commands = [shlex.join(job.command(self.ranks, self.imports)) for job in self.unfinished]
         if not commands:
             raise UserError("Every run has finished. Ask for --only table.")
         lines = [
@@ -128,7 +142,7 @@ class Sweep:
             "esac",
         ]
         script = self.folder / "sweep.sbatch"
-        script.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_text(script, "\n".join(lines) + "\n")
         return script
 
     def write_tables(self) -> str:
@@ -139,11 +153,6 @@ class Sweep:
         return write_tables(table, self.folder)
 
 
-def _refuse_other_settings(job: Job) -> None:
-    if (job.folder / "config.py").exists():
-        changes = changed_settings(plain_settings(read_config(job.folder / "config.py")), plain_settings(job.recipe))
-        if changes := [change for change in changes if change.name not in _HARMLESS_CHANGES]:
-            raise UserError(
-                f"{job.folder} was run with other settings ({'; '.join(map(str, changes))}), so it cannot join this "
-                "table. Repeat its options, or choose another --work-dir."
-            )
+def _short_name(detector: str) -> str:
+    """Of a file, a folder or a name on the Hub."""
+    return Path(detector.removeprefix("hf:")).name.removesuffix(".py")

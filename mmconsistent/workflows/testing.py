@@ -118,8 +118,11 @@ def _with_warnings(results: dict[str, Any]) -> dict[str, Any]:
         shared = next(name for name in results if name.endswith("_shared_classes"))
         warnings.append(
             f"the model lacks {', '.join(map(repr, unknown))}, which it therefore misses. {shared} is the score "
-            "without. If it has another name for one, add --rename MODEL_CLASS=SET_CLASS."
+            "without. If it has another name for one, use --data with --rename MODEL_CLASS=SET_CLASS."
         )
+    if count := results.get("images_trained_on"):
+        unseen = [f" {name} is the score on the others." for name in results if name.endswith("_unseen_images")]
+        warnings.append(f"the model was trained on {count:,} of these images, which flatters it.{''.join(unseen)}")
     if count := results.get("images_without_labels"):
         warnings.append(f"{count:,} images have no labels and were left out.")
     for warning in warnings if is_main_process() else ():

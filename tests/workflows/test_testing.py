@@ -14,8 +14,11 @@ from mmconsistent import test
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.writers import write_detections
+from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint
+from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.training import evaluate, train
+from mmconsistent.workflows.scenes import write_scenes
 from tests.classification.leaves import small_recipe, write_folders, write_kaggle
 
 
@@ -144,7 +147,50 @@ def test_both_forms_repeat_the_runs_scores(scenes, detection_run, tmp_path, comm
         assert on_data[key] == on_config[key] == metrics[key]
     assert (on_data["split"], on_data["images"], on_data["boxes"]) == ("val", 5, 20)
     assert on_config["mAP"] == pytest.approx(pycocotools_map(on_config))
-    assert command(detection_run, "--data", scenes, "--split", "train")[0]["images"] == 24
+    assert on_config["results_labels"] == str(scenes / "annotations/instances_val.json")
+
+
+def test_images_that_the_model_was_trained_on_are_told_apart(found_labels, scenes, detection_run, tmp_path, command):
+    labels, file = json.loads(found_labels), tmp_path / "labels.json"
+    file.write_text(found_labels)
+    unseen = test(detection_run, file)
+    labels["images"].append({"id": 1, "file_name": str(scenes / "train/train_0001.png")})
+    file.write_text(json.dumps(labels))
+    results, warnings = command(detection_run, "--data", file)
+    assert (results["images"], results["images_trained_on"]) == (6, 1)
+    assert results["mAP"] < results["mAP_unseen_images"] == pytest.approx(unseen["mAP"])
+    assert "trained on 1 of these images" in warnings
+
+
+@pytest.fixture
+def new_set(tmp_path):
+    """Ten scenes without a validation part, one of whose classes has another name."""
+    write_scenes(tmp_path / "new", train=10, val=0, seed=1)
+    (tmp_path / "new/annotations/instances_val.json").unlink()
+    file = tmp_path / "new/annotations/instances_train.json"
+    file.write_text(file.read_text().replace('"name": "3"', '"name": "three"'))
+    return tmp_path / "new"
+
+
+@pytest.mark.parametrize("is_shipped", [False, True])
+def test_another_data_root_is_scored_whole(is_shipped, new_set, detection_run, command):
+    config = "demo" if is_shipped else detection_run / "config.py"
+    results, _ = command(config, detection_run, "--data-root", new_set)
+    assert (results["images"], results["boxes"], results["classes_model_lacks"]) == (10, 40, ["three"])
+    assert "all the labelled images" in results["split"]
+    assert "There is no" in command(config, detection_run, "--data-root", new_set / "nothing")[1]
+
+
+def test_a_config_scores_another_librarys_model_in_its_own_framing(new_set, detection_run, monkeypatch):
+    own = load_checkpoint(detection_run)
+    settings = {"model": own.meta.config["model"], "data": {"image_size": 128, "short_side": 64}}
+    foreign = Checkpoint(Meta("detection", own.meta.classes, settings), own.weights)
+    monkeypatch.setattr("mmconsistent.workflows.testing.open_model", lambda name: foreign)
+    recipe = load_recipe("demo", cfg_options={"evaluator.score_student": True})
+    results = evaluate(recipe, "theirs.pth", data_root=new_set, out=new_set.parent / "config.json")
+    test("theirs.pth", new_set, out=new_set.parent / "data.json")
+    assert results["images"] == 10 and "student_mAP" not in results
+    assert (new_set.parent / "config.json").read_text() == (new_set.parent / "data.json").read_text()
 
 
 def test_the_image_size_changes_both_forms_alike(found_labels, scenes, detection_run, tmp_path):

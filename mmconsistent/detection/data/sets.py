@@ -10,8 +10,9 @@ import numpy as np
 
 from mmconsistent.data.data_root import below, each
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.formats import has_split, read_detection
+from mmconsistent.data.formats import choose_source, has_split, read_detection
 from mmconsistent.data.formats.reading import AS_FORMAT_1
+from mmconsistent.data.formats.source import Source as LabelSource
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
@@ -111,10 +112,19 @@ class DetectionData(TaskData):
 
     @cached_property
     def val(self) -> DetectionSet:
-        val = self.splitter.val.with_classes(self.classes).upright().without_empty_boxes()
+        """For scoring a finished model, it keeps its own classes, which are then matched with the model's."""
+        val = self.splitter.val if self.history.purpose == "score" else self.splitter.val.with_classes(self.classes)
+        val = val.upright().without_empty_boxes()
         if val.crowd.all():
             raise UserError(f"The {len(val)} validation images have no boxes, so nothing can be scored.")
         return replace(val, pixel_range=self.pixel_range)
+
+    def val_source(self) -> tuple[LabelSource | None, Path | None]:
+        """The validation labels, if they are one part of one set, and the folder that was given for their images."""
+        labels, images, split = self._source("val")
+        if self.splitter.read_val is None or len(paths := self._existing(labels or "")) > 1:
+            return None, None
+        return choose_source(paths[0], split, "detection"), self._existing(images)[0].absolute() if images else None
 
     def probe(self, count: int) -> DetectionSet:
         """Up to ``count`` readable unlabelled images, always the same, for the report's diagnostics alone.
@@ -174,8 +184,11 @@ class DetectionData(TaskData):
         self._left_out[f"{pool} under {self.min_side} px"] = int(too_small.sum())
         return ~too_small
 
+    def _source(self, name: str) -> Source:
+        return self.sources.get(name) or self.sources["train"]._replace(split=name)
+
     def _read(self, name: str, missing_labels: str) -> DetectionSet:
-        labels, images, split = self.sources.get(name) or self.sources["train"]._replace(split=name)
+        labels, images, split = self._source(name)
         if len(each(images)) > 1:
             raise UserError(f"data.{name}.images is one folder, not {images}.")
         folder = self._existing(images)[0] if images else None

@@ -70,7 +70,7 @@ class DetectionEvaluator(Evaluator):
 
     def write_results(self, out: Path) -> dict[str, str]:
         """The latest evaluation's detections, as COCO results."""
-        return write_results(self.data.val, self.detections, out, None)
+        return write_results(self.data.val, self.detections, out, *self.data.val_source())
 
     def figures(self, model: ConsistentTeacher) -> dict[str, Image.Image]:
         figures = prediction_sheets(self.data.val, self.detections, self.thresholds)

@@ -33,6 +33,8 @@ def write_results(
     else:
         labels_file, document = labels_beside(out), truth.to_coco()
         document["info"]["generator"] = "mmconsistent predict"  # so that it is never taken for the user's labels
+        for category in document["categories"]:
+            category["supercategory"] = category["name"]  # MMDetection's error analysis needs one
         image_ids, category_ids = ([record["id"] for record in document[key]] for key in ("images", "categories"))
         write_json(labels_file, document)
     results = [

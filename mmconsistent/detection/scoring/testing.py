@@ -4,12 +4,13 @@ from mmengine.dist import is_main_process
 
 from mmconsistent.data.formats import choose_source, read_detection
 from mmconsistent.detection.data.framing import Framing
+from mmconsistent.detection.scoring.metrics import mean_aps, objects_per_image
 from mmconsistent.detection.scoring.results import write_results
 from mmconsistent.detection.scoring.scorer import BoxScorer
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest
+from mmconsistent.engine.scoring import ScoringRequest, was_trained_on
 from mmconsistent.errors import UserError
 
 
@@ -24,6 +25,10 @@ def score_detector(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluatio
         framing = framing.resized(request.image_size)
     scorer = BoxScorer(truth, framing, rename=request.rename)
     evaluation, detections = scorer.evaluate(restore_model(checkpoint).to(current_device()))
+    if (seen := was_trained_on(checkpoint, truth.paths)).any():
+        evaluation.details["images_trained_on"] = int(seen.sum())
+        if objects_per_image(truth)[~seen].any():
+            evaluation.scores["mAP_unseen_images"] = float(mean_aps(truth, detections, ~seen[None])[0])
     if len(labelled.unlabeled):
         evaluation.details["images_without_labels"] = len(labelled.unlabeled)
     if request.out and is_main_process():
