@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
+from mmengine.dist import is_main_process
 from PIL import Image
 
 from mmconsistent.data.outputs import save_picture
@@ -16,6 +17,7 @@ from mmconsistent.engine.checkpoint import (
     save_checkpoint,
     written_atomically,
 )
+from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.folder_lock import folder_lock
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import HISTORY_FILE, METRICS_FILE, read_history
@@ -54,6 +56,17 @@ class RunFolder:
         except UserError:
             self.release()
             raise
+
+    def claim_for_all_ranks(self, resume: bool) -> None:
+        """Rank 0 claims it, and every rank hears of a refusal."""
+        refusals = []
+        if is_main_process():
+            try:
+                self.claim(resume)
+            except UserError as error:
+                refusals.append(str(error))
+        if refusals := gather_lists(refusals):
+            raise UserError(refusals[0])
 
     def release(self) -> None:
         if self._lock is not None:

@@ -1,6 +1,5 @@
 """The MMEngine runner that every method trains on."""
 
-import json
 import time
 import uuid
 from collections.abc import Generator, Mapping
@@ -20,7 +19,7 @@ from mmengine.visualization import Visualizer
 from mmconsistent import __version__
 from mmconsistent.engine.checkpoint import Checkpoint, Meta, load_checkpoint, load_weights, save_checkpoint
 from mmconsistent.engine.config import check_top_level, config_text, plain, plain_settings
-from mmconsistent.engine.distributed import current_device, gather_lists, join_job, naming_lost_ranks
+from mmconsistent.engine.distributed import current_device, join_job, naming_lost_ranks
 from mmconsistent.engine.earlier_run import store_split, training_data
 from mmconsistent.engine.hooks import build_hooks, uncalled_methods
 from mmconsistent.engine.idle_settings import reporting_idle_settings
@@ -31,11 +30,11 @@ from mmconsistent.engine.progress import MessageHubHook, ProgressHook, SkippedSt
 from mmconsistent.engine.registry import EVALUATORS, MODELS, build, call_with_settings
 from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
-from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.stages import plan_stages
+from mmconsistent.engine.stock_scripts import TrainOrTest
 from mmconsistent.engine.stopping import RunStopped, StopRequest
 from mmconsistent.engine.tasks import task_of
-from mmconsistent.engine.tracking import DEFAULT_BACKENDS, build_backends
+from mmconsistent.engine.tracking import DEFAULT_BACKENDS, build_backends, close_backends, start_backends
 from mmconsistent.engine.unreadable import UnreadableImagesHook
 from mmconsistent.errors import UserError
 from mmconsistent.reports.page import write_report
@@ -84,7 +83,7 @@ class StepRunner(Runner):
         self._image_hashes: dict[str, Any] = {}
         self._earlier_seconds, self._started = 0.0, time.monotonic()
 
-        self._claim_folder(bool(config.get("resume")))
+        self.folder.claim_for_all_ranks(bool(config.get("resume")))
         try:
             super().__init__(
                 model=config.model,
@@ -106,8 +105,7 @@ class StepRunner(Runner):
 
     @classmethod
     def from_cfg(cls, cfg: Config) -> Any:
-        """MMDetection's test script builds a runner as its train script does, and must not claim a run folder."""
-        return _TrainOrTest(cfg) if cfg.get("load_from") else cls(cfg)
+        return TrainOrTest(cfg, cls) if cfg.get("load_from") else cls(cfg)
 
     @property
     def train_loop(self) -> StepLoop:
@@ -130,7 +128,7 @@ class StepRunner(Runner):
         """Hooks get the calls of MMEngine's loop over iterations, in its order."""
         with ExitStack() as stack:
             stack.callback(self.folder.release)
-            stack.callback(self._close_backends)
+            stack.callback(close_backends, self._backends, self.logger.warning)
             stack.enter_context(naming_lost_ranks())
             stack.enter_context(using_workers(self.train_loop.settings.workers))
             self.call_hook("before_run")
@@ -296,25 +294,16 @@ class StepRunner(Runner):
         loop.resume(saved.step, checkpoint.updater)
         # A run that a hook finished stays finished, unless the hooks have changed.
         loop.stop_training = saved.stopped_early and not any(change.path[0] == "custom_hooks" for change in changes)
-        self._validation_due = saved.validation_due
+        has_best = self.folder.best.exists()  # not where the checkpoint comes from another folder
+        self._validation_due = saved.validation_due or (loop.is_finished and not has_best)
         self.evaluation = Evaluation(saved.scores, saved.details)
-        self.best, self._earlier_seconds = saved.best, saved.seconds
+        self.best, self._earlier_seconds = saved.best if has_best else None, saved.seconds
         self.logger.warning(f"Resuming after step {self.iter}." + "".join(f"\n  changed: {line}" for line in changes))
 
     def _note_idle_setting(self, message: str) -> None:
         if self._resumed is None:
             raise UserError(message)
         self._start_warnings.append(message)
-
-    def _claim_folder(self, resume: bool) -> None:
-        refusals = []
-        if is_main_process():
-            try:
-                self.folder.claim(resume)
-            except UserError as error:
-                refusals.append(str(error))
-        if refusals := gather_lists(refusals):
-            raise UserError(refusals[0])
 
     @master_only
     def _start_recording(self) -> None:
@@ -328,18 +317,7 @@ class StepRunner(Runner):
         for hook in self._custom_hooks:
             if names := uncalled_methods(hook):
                 self.logger.warning(f"This runner never calls {type(hook).__name__}'s {', '.join(names)}.")
-        for backend in self._backends:
-            try:
-                backend.add_config(Config(self.settings | {"work_dir": self.work_dir}))
-            except Exception as error:  # each service has errors of its own
-                raise UserError(f"One of vis_backends cannot start: {error}") from error
-
-    def _close_backends(self) -> None:
-        for backend in self._backends:
-            try:
-                backend.close()
-            except Exception as error:
-                self.logger.warning(f"One of vis_backends did not close: {error}")
+        start_backends(self._backends, self.settings, self.folder.path)
 
     @torch.no_grad()
     def _evaluate(self) -> Evaluation:
@@ -389,27 +367,6 @@ class StepRunner(Runner):
 
     def _log_env(self, env_cfg: Any) -> None:
         """The versions go into every checkpoint instead; MMEngine's listing calls compilers."""
-
-
-class _TrainOrTest:
-    def __init__(self, config: Config) -> None:
-        self.config = config
-
-    def train(self) -> TrainableModel:
-        return StepRunner(self.config).train()
-
-    @property
-    def test_evaluator(self) -> None:
-        raise UserError("--out is not supported here. `mmconsistent predict` writes predictions.")
-
-    def test(self) -> dict[str, Any]:
-        join_job(self.config.get("launcher", "none"))
-        checkpoint = load_checkpoint(self.config.load_from)
-        adopt_trained_settings(self.config, checkpoint)
-        scores = score_checkpoint(self.config, checkpoint)
-        if is_main_process():
-            print(json.dumps(scores, indent=2, ensure_ascii=False))
-        return scores
 
 
 def _device_name() -> str:

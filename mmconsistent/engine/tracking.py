@@ -6,7 +6,7 @@ A config names MMEngine's back end. Three of them get a subclass from here, so t
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -142,6 +142,22 @@ def build_backends(configs: Any, run_folder: Path, first_step: int) -> list[Base
             backend.run_folder, backend.first_step = run_folder, first_step
         backends.append(backend)
     return backends
+
+
+def start_backends(backends: Sequence[BaseVisBackend], settings: Mapping[str, Any], run_folder: Path) -> None:
+    for backend in backends:
+        try:
+            backend.add_config(Config({**settings, "work_dir": str(run_folder)}))
+        except Exception as error:  # each service has errors of its own
+            raise UserError(f"One of vis_backends cannot start: {error}") from error
+
+
+def close_backends(backends: Sequence[BaseVisBackend], warn: Callable[[str], None]) -> None:
+    for backend in backends:
+        try:
+            backend.close()
+        except Exception as error:
+            warn(f"One of vis_backends did not close: {error}")
 
 
 def _mlflow_name(name: str) -> str:

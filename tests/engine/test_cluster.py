@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -27,6 +28,11 @@ def pixels(number):
     return {"image": torch.full((3, 8, 8), number), "names": [str(number)]}
 
 
+def pixels_without_space(number):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))  # of this worker; shared memory is a file
+    return pixels(number)
+
+
 @pytest.fixture
 def gpus(monkeypatch):
     def pretend(count, **environment):
@@ -38,13 +44,8 @@ def gpus(monkeypatch):
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_batches_arrive_whether_or_not_shared_memory_is_full(full, monkeypatch, recwarn):
-    def no_space(*_, **__):
-        raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
-
-    if full:
-        monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", no_space)
-    loaded = list(loading.prefetch(pixels, range(3), workers=1))
+def test_batches_arrive_whether_or_not_shared_memory_is_full(full, recwarn):
+    loaded = list(loading.prefetch(pixels_without_space if full else pixels, range(3), workers=1))
     torch.testing.assert_close([batch["image"] for batch in loaded], [pixels(n)["image"] for n in range(3)])
     assert (loaded[2]["names"], loaded[2]["image"].is_shared()) == (["2"], not full)
     assert any("--shm-size" in str(warning.message) for warning in recwarn) == full

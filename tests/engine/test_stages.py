@@ -173,3 +173,14 @@ def test_a_setting_without_effect_stops_a_new_run_but_not_a_stored_one(idle, tmp
     toy_runner(tmp_path, idle | RESUME).train()
     assert capsys.readouterr().out.count(str(refusal.value)) == 1
     assert read_metrics(tmp_path)["steps"] == 6
+
+
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_run_resumed_in_another_folder_has_a_best_model_of_its_own(step, tmp_path):
+    settings = {"evaluator.scores": [0, 0.9, 0, 0.1, 0, 0.2]}
+    toy_runner(tmp_path / "first", settings).train()
+    toy_runner(
+        tmp_path / "moved", settings | {"resume": True, "load_from": str(tmp_path / f"first/step_{step}.pth")}
+    ).train()
+    assert read_metrics(tmp_path / "moved")["best"] == {"step": 6, "score": 0.2}
+    assert load_checkpoint(tmp_path / "moved").meta.step == 6

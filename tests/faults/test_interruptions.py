@@ -98,3 +98,18 @@ def test_a_run_moves_to_another_number_of_ranks(task, new_run):
     moved.train("--resume", ranks=2)
     assert_same_weights(moved.step(4), stayed.step(4), 1e-4)
     assert read_metrics(moved.folder)["global_batch"] == read_metrics(stayed.folder)["global_batch"]
+
+
+def test_two_ranks_resume_stock_hooks_and_stop_early_together(new_run):
+    hooks = [
+        {"type": "EMAHook", "momentum": 0.3},
+        {"type": "EarlyStoppingHook", "monitor": "accuracy", "patience": 2, "min_delta": 2.0},
+        {"type": "CheckpointHook", "by_epoch": False, "interval": 1, "max_keep_ckpts": 1},
+    ]
+    settings = {"custom_hooks": hooks, "train_cfg.max_iters": 12, "train_cfg.val_interval": 1}
+    cut = new_run("staged", settings)
+    cut.train(fault={"fault": "send", "number": int(signal.SIGTERM), "steps": [9], "rank": 1}, ranks=2, codes=[2, 2])
+    cut.train("--resume", ranks=2)
+    assert read_metrics(cut.folder)["steps"] == 11  # the last stage has steps 9 to 12
+    assert [path.name for path in cut.folder.glob("iter_*")] == ["iter_11.pth"]
+    assert torch.load(cut.step(11))["ema_state_dict"]["steps"] == 3
