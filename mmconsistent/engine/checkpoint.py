@@ -150,7 +150,8 @@ def screen_settings(meta: Meta, path: Path) -> None:
 
 
 def _how_to_import(config: Mapping[str, Any]) -> str:
-    named = next(nested_dicts(config.get("custom_imports")), {}).get("imports")
+    custom_imports = config.get("custom_imports")
+    named = custom_imports.get("imports") if isinstance(custom_imports, dict) else None
     modules = [str(name) for name in (named if isinstance(named, list) else [named] if named else [])]
     options = [f"--import {shlex.quote(name)}" for name in modules if name.partition(".")[0] != "mmconsistent"]
     return (

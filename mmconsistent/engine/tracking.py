@@ -16,29 +16,29 @@ from mmengine.registry import VISBACKENDS
 from mmengine.visualization import BaseVisBackend, MLflowVisBackend, TensorboardVisBackend, WandbVisBackend
 from torch.utils.tensorboard import SummaryWriter
 
+from mmconsistent.data.outputs import write_text
 from mmconsistent.engine.config import config_text
 from mmconsistent.engine.registry import adapted, call_with_settings, find_registered
 from mmconsistent.errors import UserError
+from mmconsistent.reports.run_files import METRICS_FILE
 
 DEFAULT_BACKENDS = ("TensorboardVisBackend",)
 _MAX_MLFLOW_NAME = 250
 
 
 class Resumable:
+    ID_FILE: str  # in the run folder
     _save_dir: str
     run_folder: Path
     first_step = 0  # the steps that were done before this start
 
     def earlier_id(self) -> str | None:
         """The name that the service knows this run by, if it is resumed."""
-        return self._id_file.read_text() if self.first_step and self._id_file.exists() else None
+        file = self.run_folder / self.ID_FILE
+        return file.read_text() if self.first_step and file.exists() else None
 
     def keep_id(self, run_id: str) -> None:
-        self._id_file.write_text(run_id)
-
-    @property
-    def _id_file(self) -> Path:
-        return self.run_folder / f".{type(self).__name__}_id"
+        write_text(self.run_folder / self.ID_FILE, run_id)
 
 
 class ResumableTensorboard(Resumable, TensorboardVisBackend):
@@ -52,6 +52,7 @@ class ResumableTensorboard(Resumable, TensorboardVisBackend):
 class ResumableMLflow(Resumable, MLflowVisBackend):
     """Without a ``tracking_uri`` or ``MLFLOW_TRACKING_URI``, the store is a folder in the run's."""
 
+    ID_FILE = ".mlflow_id"
     _tracking_uri: str | None
 
     def _init_env(self) -> None:
@@ -91,12 +92,13 @@ class ResumableMLflow(Resumable, MLflowVisBackend):
                 if path.is_file() and path.name.endswith(suffixes if isinstance(suffixes, str) else tuple(suffixes)):
                     self._mlflow.log_artifact(str(path))
         finally:
-            self._mlflow.end_run("FINISHED" if (self.run_folder / "metrics.json").exists() else "KILLED")
+            self._mlflow.end_run("FINISHED" if (self.run_folder / METRICS_FILE).exists() else "KILLED")
 
 
 class ResumableWandb(Resumable, WandbVisBackend):
     """Values carry their step, which the stock back end drops, and no source files are uploaded unless named."""
 
+    ID_FILE = ".wandb_id"
     _init_kwargs: dict[str, Any] | None
 
     def _init_env(self) -> None:
@@ -128,7 +130,7 @@ _ADAPTERS: dict[type, type] = {
 
 def build_backends(configs: Any, run_folder: Path, first_step: int) -> list[BaseVisBackend]:
     """From one back end or a list, each a name or a dict. They write nothing until they are first used."""
-    backends = []
+    backends: list[BaseVisBackend] = []
     for config in [configs] if isinstance(configs, str | Mapping) else configs or []:
         settings = dict(config) if isinstance(config, Mapping) else {"type": config}
         name = settings.pop("type", None)

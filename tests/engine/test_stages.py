@@ -14,7 +14,17 @@ from mmconsistent.engine.tasks import find_task
 from mmconsistent.engine.units import Decay, Pixels, SettingsOf, Steps, Unit
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
-from tests.engine.toy import RESUME, TWO_STAGES, PowerCut, ToyEvaluator, ToyModel, toy_config, toy_runner, train_until
+from tests.engine.toy import (
+    RESUME,
+    TWO_STAGES,
+    PowerCut,
+    ToyData,
+    ToyEvaluator,
+    ToyModel,
+    toy_config,
+    toy_runner,
+    train_until,
+)
 from tests.helpers import assert_same_weights
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -184,3 +194,10 @@ def test_a_run_resumed_in_another_folder_has_a_best_model_of_its_own(step, tmp_p
     ).train()
     assert read_metrics(tmp_path / "moved")["best"] == {"step": 6, "score": 0.2}
     assert load_checkpoint(tmp_path / "moved").meta.step == 6
+
+
+def test_resuming_with_other_classes_names_them(tmp_path, monkeypatch):
+    train_until(1, toy_runner(tmp_path))
+    monkeypatch.setattr(ToyData, "classes", ("a", "other"))
+    with pytest.raises(UserError, match=r"the classes changed.*'other'"):
+        toy_runner(tmp_path, RESUME).train()

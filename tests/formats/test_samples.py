@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from mmconsistent.backbones.layouts import FORMAT_VERSION as BACKBONE_VERSION
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_detection
-from mmconsistent.engine.checkpoint import FORMAT_VERSION
+from mmconsistent.engine.checkpoint import FORMAT_VERSION, load_checkpoint, save_checkpoint
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.formats.make_sample import outputs
 
@@ -31,6 +32,18 @@ def test_checkpoints_and_backbone_files_compute_what_they_did(sample):
     expected = json.loads((sample / "expected.json").read_text())
     assert outputs() == {name: pytest.approx(values, abs=1e-3) for name, values in expected.items()}
     assert all(any(values) for values in expected.values())
+
+
+def test_a_checkpoint_tells_its_version_and_is_written_in_todays(sample, request):
+    version = int(request.node.callspec.params["sample"].name.split("_")[0].removeprefix("checkpoint"))
+    stored = load_checkpoint("classifier/step_2.pth")
+    assert (stored.meta.stored_version, stored.meta.facts, stored.meta.validation_due) == (version, {}, False)
+    save_checkpoint(sample / "again.pth", stored)
+    again = load_checkpoint("again.pth")
+    assert vars(again.meta) == vars(stored.meta) | {"stored_version": FORMAT_VERSION}
+    torch.testing.assert_close(
+        (again.weights, again.updater["optimizer"]), (stored.weights, stored.updater["optimizer"])
+    )
 
 
 def test_splits_open(sample):
