@@ -314,6 +314,8 @@ class StepRunner(Runner):
         self.folder.write_text("config.py", config_text(self.settings))
         self._image_hashes = store_split(self.data, self._split_hash, self.folder.path)
         self.logger.info(f"{self.data.describe()} Split {self._split_hash}, seed {self.seed}.")
+        if isinstance(values := self.data.pixel_range, list):
+            self.logger.info(f"In deep images, {values[0]:g} is black and {values[-1]:g} is white.")
         for hook in self._custom_hooks:
             if names := uncalled_methods(hook):
                 self.logger.warning(f"This runner never calls {type(hook).__name__}'s {', '.join(names)}.")

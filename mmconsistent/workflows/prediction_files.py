@@ -99,7 +99,8 @@ def _locked(outputs: OutputPaths) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another process is writing to {outputs.labels}. Choose another --out.") from None
     except OSError as error:
-        raise UserError(f"{outputs.labels} cannot be written ({error.strerror}). Choose another --out.") from None
+        reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"{outputs.labels} cannot be written ({reason}). Choose another --out.") from None
     try:
         yield
     finally:

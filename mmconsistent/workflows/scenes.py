@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
+from mmconsistent.data.outputs import write_text
 from mmconsistent.data.samplers import keyed_rng
 
 SIDE = 96
@@ -37,7 +38,7 @@ def write_scenes(root: Path, train: int, val: int, seed: int = 0) -> None:
                 annotations.append({**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
         categories = [{"id": digit + 1, "name": str(digit)} for digit in range(10)]
         labels = {"images": images, "annotations": annotations, "categories": categories}
-        (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(labels))
+        write_text(root / "annotations" / f"instances_{split}.json", json.dumps(labels))
 
 
 def draw_scene(photo: np.ndarray, glyphs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, list[list[int]]]:
