@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import ceil, prod
 from pathlib import Path
-from typing import IO, NamedTuple, overload
+from typing import IO, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageFile
 
-from mmconsistent.data.outputs import OUTPUT_MARK as OUTPUT_MARK
-from mmconsistent.data.outputs import is_output_folder as is_output_folder
+from mmconsistent.data.outputs import is_output_folder
 from mmconsistent.data.pixel_range import BY_DEPTH, Extent, PixelRange, extent_of, range_of, to_8_bits
 from mmconsistent.data.tiff import SIGNATURES, Tiff
 from mmconsistent.errors import UserError
@@ -116,7 +115,7 @@ def walk_files(folder: StrPath) -> Iterator[str]:
 
     A folder that links reach more than once is visited once.
     """
-    visited = set()
+    visited: set[str] = set()
     pending = [os.fspath(folder)]
     linked: list[str] = []
     while pending or linked:
@@ -297,9 +296,9 @@ def _is_deep(image: Image.Image | Tiff) -> bool:
         return image.is_deep
     if image.mode.startswith(("I", "F")):
         return True
-    if image.format not in ("PNG", "PPM") or not image.tile:
+    if not isinstance(image, ImageFile.ImageFile) or image.format not in ("PNG", "PPM") or not image.tile:
         return False
-    layout = image.tile[0][3]  # Pillow opens deep colour as 8-bit RGB, and only its decoder's arguments tell
+    layout: Any = image.tile[0][3]  # Pillow opens deep colour as 8-bit RGB, and only its decoder's arguments tell
     return ";16" in layout if isinstance(layout, str) else isinstance(layout[-1], int) and layout[-1] > 255
 
 
