@@ -17,6 +17,8 @@ from mmconsistent.errors import UserError
 
 def score_classifier(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
     """An answer that is no class of the set is wrong, and so is every image of a class that the model lacks."""
+    if request.missing_labels != "auto":
+        raise UserError("--missing-labels applies to detectors only.")
     samples = read_classification(request.path, request.images, split=request.split)
     if not len(samples):
         raise UserError(f"{request.path} has no labelled images, so nothing can be scored.")

@@ -4,6 +4,8 @@ import argparse
 import ast
 from typing import Any
 
+from mmconsistent.errors import UserError
+
 RUN_OPTIONS = ("data_root", "image_size", "launcher", "cfg_options")
 TRAIN_OPTIONS = (*RUN_OPTIONS, "work_dir", "resume", "max_iters", "seed", "detector", "backbone", "init", "amp")
 
@@ -39,7 +41,11 @@ def add_train_options(parser: argparse.ArgumentParser, work_dir_required: bool =
 
 def chosen(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     """The named options as keyword arguments."""
-    return {name: getattr(args, name) for name in names} | {"cfg_options": dict(args.cfg_options)}
+    settings = dict(args.cfg_options)
+    for key, value in args.cfg_options:
+        if value is not settings[key] and value != settings[key]:
+            raise UserError(f"--cfg-options gives {key} twice, as {value!r} and as {settings[key]!r}.")
+    return {name: getattr(args, name) for name in names} | {"cfg_options": settings}
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -18,7 +18,8 @@ _FORMS = "`mmconsistent test MODEL --data PATH`, or `mmconsistent test CONFIG MO
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --data PATH [options]\n       %(prog)s CONFIG MODEL [options]"
     parser.add_argument("first", metavar="MODEL", help="a run folder, a checkpoint, hf:NAME or another library's file")
-    parser.add_argument("second", nargs="?", metavar="CONFIG MODEL", help="scores on the config's validation set")
+    second = parser.add_argument("second", metavar="CONFIG MODEL", help="scores on the config's validation set")
+    second.required = False  # with nargs="?", no option could stand between the two
     parser.add_argument("--data", metavar="PATH", help="labels in any format, or a data set's folder")
     parser.add_argument("--images", metavar="DIR", help="the images of --data (default: the usual places)")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: val, else test, else everything")

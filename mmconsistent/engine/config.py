@@ -49,6 +49,11 @@ def read_config(name: str | Path) -> Config:
         return Config.fromfile(path, lazy_import=False, use_environment_variables=False)
     except (SyntaxError, NameError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from error
+    except ImportError as error:
+        cause = error.__cause__ and error.__cause__.__context__  # MMEngine wraps it twice
+        if not isinstance(cause, ModuleNotFoundError):
+            raise
+        raise UserError(f"Cannot read the config {path}: {cause}. If it is your own, name it with --import.") from error
 
 
 def check_top_level(config: Config) -> None:

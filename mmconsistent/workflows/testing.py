@@ -52,7 +52,7 @@ def test(
         missing_labels: What an image without labels is, as in ``read_detection``.
     """
     join_job(launcher)
-    checkpoint = open_model(model)
+    checkpoint = open_model(str(model))
     task = find_task(checkpoint.meta.task)
     if image_size is not None:
         if image_size < task.least_image_size:
@@ -86,7 +86,7 @@ def evaluate(
     """
     join_job(launcher)
     recipe = config if isinstance(config, Config) else read_config(config)  # it may register the model's types
-    checkpoint = open_model(model)
+    checkpoint = open_model(str(model))
     recipe = load_recipe(recipe)
     if data_root is not None:
         move_root(recipe.data, data_root, replaced=cfg_options or ())

@@ -8,6 +8,7 @@ import pytest
 from mmconsistent.cli.main import COMMANDS, build_parser, main
 from mmconsistent.engine.checkpoint import load_checkpoint, save_checkpoint
 from mmconsistent.engine.registry import MODELS
+from tests.helpers import ROOT
 
 OWN_NECK = """
 from mmdet.models import FPN
@@ -46,6 +47,16 @@ def test_lists_replace_their_default_and_a_repeated_value_is_harmless():
     assert (args.folds, args.work_dir, args.imports) == ([2, 3, 4], "a", ["b", "c"])
 
 
+def test_a_setting_given_twice_is_refused(capsys):
+    assert main(["train", "demo", "--cfg-options", "data.fold=1", "--cfg-options", "data.fold=2"]) == 2
+    assert "data.fold twice, as 1 and as 2" in capsys.readouterr().err
+
+
+def test_an_option_may_stand_between_a_config_and_its_model():
+    args = build_parser().parse_args(["test", "demo", "--data-root", "data", "run"])
+    assert (args.first, args.second) == ("demo", "run")
+
+
 @pytest.fixture
 def own_model(detection_run, tmp_path, monkeypatch):
     """In the current folder: best.pth, whose neck is registered by own_parts/necks.py."""
@@ -79,6 +90,16 @@ def test_a_users_module_is_imported_only_when_named(command, module, own_model, 
     assert "own_parts" not in sys.modules
     assert main([name, own_model, *options, "--import", module, "--import", "own_parts.necks"]) == 0
     assert "a line that" not in capsys.readouterr().out
+
+
+def test_a_config_that_names_a_users_module_points_to_the_option(own_model, scenes, tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        f"_base_ = {str(ROOT / 'configs/demo.py')!r}\ncustom_imports = dict(imports=['own_parts.necks'])"
+    )
+    arguments = ["test", "own.py", own_model, "--data-root", str(scenes)]
+    assert main(arguments) == 2
+    assert "No module named 'own_parts'. If it is your own, name it with --import" in capsys.readouterr().err
+    assert main([*arguments, "--import", "own_parts/necks.py"]) == 0
 
 
 @pytest.mark.parametrize(

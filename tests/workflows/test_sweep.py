@@ -2,16 +2,18 @@ import csv
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from mmconsistent.cli.main import main
 from mmconsistent.detection.detectors.base import DetectorChoice
+from mmconsistent.engine.config import config_text, plain_settings, read_config
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.reports.table import write_tables
 from mmconsistent.workflows import time_budget
-from tests.helpers import quick_arguments
+from tests.helpers import ROOT, quick_arguments
 
 
 def test_a_sweep_goes_on_where_it_stopped_and_refuses_other_settings(scenes, tmp_path, capsys, monkeypatch):
@@ -75,6 +77,27 @@ def test_a_run_on_other_data_never_joins_the_table(change, is_finished, table, t
     change(tmp_path / "data")
     assert "was run on other images or labels" in table()
     assert "There is no" in table(root="nothing")
+
+
+def test_a_run_of_format_1_joins_the_table_on_its_own_data_only(tmp_path, monkeypatch, capsys):
+    shutil.unpack_archive(ROOT / "tests/formats/checkpoint1_backbone1.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    today = read_config("detector/config.py")
+    today.model.ema_decay = today.custom_hooks[0].pop("decay")
+    Path("mine.py").write_text(config_text(plain_settings(today)))
+    percent, fold = today.data.percent, today.data.fold
+    shutil.copytree("detector", f"table/mine/percent{percent}_fold{fold}")
+    command = f"sweep mine.py --percents {percent} --folds {fold} --work-dir table --only table".split()
+    assert main(command) == 0, capsys.readouterr().err
+    assert "| mine | 0.0 |" in capsys.readouterr().out
+
+    file = Path(today.data.root, "labels.json")
+    labels = json.loads(file.read_text())
+    file.write_text(
+        json.dumps(labels | {"annotations": [box | {"bbox": [1, 1, 9, 9]} for box in labels["annotations"]]})
+    )
+    assert main(command) == 2
+    assert "other images or labels" in capsys.readouterr().err
 
 
 def test_each_detector_has_its_row_and_its_runs(table, monkeypatch):

@@ -75,7 +75,7 @@ def _in_frames_of(labelled: DetectionSet, detections: np.ndarray) -> np.ndarray:
     """Labels may have been drawn on a resized copy, or before the EXIF rotation. This undoes ``upright``."""
     detections = detections.copy()
     starts = np.searchsorted(detections[:, 0], np.arange(len(labelled) + 1))
-    for index in np.flatnonzero(np.diff(labelled.offsets)):
+    for index in np.flatnonzero(np.diff(labelled.offsets)).tolist():
         boxes, (width, height) = labelled.boxes[labelled.span(index)], labelled.sizes[index].tolist()
         moved, _ = boxes_to_upright(np.vstack([boxes, _PROBES]), (width, height), read_header(labelled.paths[index]))
         origin, axes = moved[-3, :2], moved[-2:, :2] - moved[-3, :2]
