@@ -191,4 +191,5 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str) 
     }
     if reasons := [f"{len(keys)} tensors {kind} (first: {keys[0]})" for kind, keys in misfits.items() if keys]:
         raise UserError(f"{source} does not fit this model: {'; '.join(reasons)}.")
-    module.load_state_dict(weights)
+    own.update(weights)  # which keeps its layers' versions; without them some of MMDetection's rename their tensors
+    module.load_state_dict(own)

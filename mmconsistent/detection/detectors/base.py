@@ -81,6 +81,13 @@ class ClassRows(NamedTuple):
 
     trailing: int = 0  # as for background
     per_class: int = 1
+    before: int = 0  # rows of each anchor ahead of its classes', as for YOLOv3's box
+    after: int = 0  # and behind them, as for SSD's background
+
+    def slots(self, classes: Sequence[str]) -> list[str]:
+        """A name for each of an anchor's rows."""
+        others = [f"\0{row}" for row in range(self.before + self.after)]
+        return [*others[: self.before], *classes, *others[self.before :]]
 
 
 def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -157,7 +164,8 @@ class Detector(ABC):
         tensors, own = dict(earlier.tensors), self.network.state_dict()
         for key, layout in self.class_tensors().items():
             if key in tensors:
-                tensors[key] = with_earlier_class_rows(own[key], self.classes, tensors[key], earlier.classes, *layout)
+                slots, earlier_slots = layout.slots(self.classes), layout.slots(earlier.classes)
+                tensors[key] = with_earlier_class_rows(own[key], slots, tensors[key], earlier_slots, *layout[:2])
         load_weights(self.network, tensors, "The earlier model")
 
     def twin(self: SomeDetector) -> SomeDetector:
