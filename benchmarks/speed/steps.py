@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.speed.maths import random_queues
 from benchmarks.speed.stock import StockTeacher, stock_loader
 from benchmarks.speed.timing import seconds
-from mmconsistent.detection.detectors.mmdetection_config import complete_config
+from mmconsistent.detection.detectors.mmdetection.config import complete_config
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.interfaces import BatchSource
 from mmconsistent.engine.loading import default_workers

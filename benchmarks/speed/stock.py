@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 from sklearn.mixture import GaussianMixture
 from torch.utils.data import DataLoader
 
-from mmconsistent.detection.detectors.mmdetection_config import complete_config
+from mmconsistent.detection.detectors.mmdetection.config import complete_config
 from mmconsistent.detection.teaching.filters import push_scores, shortlist
 from mmconsistent.engine.config import nested_dicts
 

@@ -1,6 +1,6 @@
 """A stand-in for ``mmcv._ext``, the compiled module that mmcv-lite lacks and ``import mmdet.models`` needs.
 
-NMS and the GPU focal loss go through torchvision. Any other op raises an error when it is called.
+The ops in ``mmcv_kernels.py`` run on torch and torchvision. Any other raises an error when it is called.
 """
 
 import sys
@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any
 from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import nn
+
+# The files of mmcv.ops whose layers need only our kernels, or none.
+_WORKING_FILES = (
+    *("roi_align", "deform_conv", "modulated_deform_conv", "multi_scale_deform_attn", "focal_loss"),
+    *("saconv", "corner_pool", "merge_cells", "point_sample", "cc_attention"),
+)
 
 
 def install_stand_in() -> None:
@@ -22,17 +28,25 @@ def install_stand_in() -> None:
         sys.meta_path.append(_StandInFinder())
 
 
+def check_ops(network: "nn.Module") -> None:
+    """Refuse, before it first runs, a network with a layer that the stand-in cannot compute."""
+    if not isinstance(sys.modules["mmcv._ext"].__loader__, _StandInFinder):
+        return
+    for layer in network.modules():
+        for kind in type(layer).__mro__:
+            package, _, file = kind.__module__.rpartition(".")
+            if package == "mmcv.ops" and (file not in _WORKING_FILES or getattr(layer, "pool_mode", "avg") != "avg"):
+                raise _needs_compiling(kind.__name__)
+
+
 class _StandInFinder(MetaPathFinder, Loader):
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         return ModuleSpec(fullname, self) if fullname == "mmcv._ext" else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(
-            nms=_nms,
-            sigmoid_focal_loss_forward=_focal_forward,
-            sigmoid_focal_loss_backward=_focal_backward,
-            __getattr__=_missing_op,
-        )
+        from mmconsistent.engine.mmcv_kernels import KERNELS  # it needs torch, which `import mmconsistent` does not
+
+        vars(module).update({kernel.__name__: kernel for kernel in KERNELS}, __getattr__=_missing_op)
 
 
 def _missing_op(name: str) -> Callable[..., None]:
@@ -40,41 +54,13 @@ def _missing_op(name: str) -> Callable[..., None]:
         raise AttributeError(name)
 
     def refuse(*_args: Any, **_kwargs: Any) -> None:
-        raise UserError(
-            f"The op '{name}' needs compiled mmcv. Run `pip uninstall mmcv-lite`, then build mmcv 2.1.0 for your "
-            "torch: https://mmcv.readthedocs.io/en/latest/get_started/build.html"
-        )
+        raise _needs_compiling(name)
 
     return refuse
 
 
-def _nms(boxes: "Tensor", scores: "Tensor", iou_threshold: float, offset: int) -> "Tensor":
-    from torchvision.ops import nms
-
-    return nms(boxes.float() + boxes.new_tensor([0, 0, offset, offset]), scores.float(), iou_threshold)
-
-
-def _focal_loss(logits: "Tensor", labels: "Tensor", class_weights: "Tensor", gamma: float, alpha: float) -> "Tensor":
-    """(N, C) losses. The label C means background; empty ``class_weights`` mean none."""
-    from torch.nn.functional import one_hot, pad
-    from torchvision.ops import sigmoid_focal_loss
-
-    targets = one_hot(labels, logits.shape[1] + 1)[:, :-1].to(logits.dtype)
-    losses = sigmoid_focal_loss(logits, targets, alpha, gamma)
-    return losses * pad(class_weights, (0, 1), value=1.0)[labels, None] if class_weights.numel() else losses
-
-
-def _focal_forward(
-    logits: "Tensor", labels: "Tensor", weight: "Tensor", output: "Tensor", gamma: float, alpha: float
-) -> None:
-    output.copy_(_focal_loss(logits, labels, weight, gamma, alpha))
-
-
-def _focal_backward(
-    logits: "Tensor", labels: "Tensor", weight: "Tensor", gradient: "Tensor", gamma: float, alpha: float
-) -> None:
-    import torch
-
-    with torch.enable_grad():
-        leaf = logits.detach().requires_grad_()
-        gradient.copy_(torch.autograd.grad(_focal_loss(leaf, labels, weight, gamma, alpha).sum(), leaf)[0])
+def _needs_compiling(op: str) -> UserError:
+    return UserError(
+        f"The op '{op}' needs compiled mmcv. Run `pip uninstall mmcv-lite`, then build mmcv 2.1.0 for your "
+        "torch: https://mmcv.readthedocs.io/en/latest/get_started/build.html"
+    )

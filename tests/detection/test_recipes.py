@@ -16,6 +16,7 @@ from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_history, read_metrics
+from tests.detection.stock import shrink
 from tests.helpers import finish, quick_arguments, quick_runner, start
 
 DETECTION_CONFIGS = [
@@ -66,6 +67,19 @@ def test_every_detection_config_takes_a_training_step(name, benchmark_root, tmp_
     assert math.isfinite(values["loss"])
     assert (values["unsup_loss_cls"] > 0) == ("labeled_only" not in name)
     assert not torch.equal(runner.model.teacher.bbox_head.cls_out.bias, before)
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn_coco10", "dino_coco10"])
+def test_the_recipes_for_stock_detectors_take_a_training_step(name, benchmark_root, tmp_path):
+    recipe = load_recipe(name, data_root=benchmark_root, work_dir=tmp_path, max_iters=1, image_size=64)
+    assert recipe.model.detector.backbone.init_cfg.checkpoint == "torchvision://resnet50"
+    shrink(recipe.model.detector)
+    recipe.model.pseudo_filter.threshold = 0.0
+    recipe.batches.update(labeled=1, unlabeled=4, micro_batches=1)
+    StepRunner(recipe).train()
+    values = read_history(tmp_path)[0]["train"]
+    assert values["pseudo_boxes_per_image"] > 0
+    assert 0 < values["grad_norm"] < math.inf
 
 
 def test_the_papers_recipe_is_as_published():

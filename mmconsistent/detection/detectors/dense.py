@@ -4,28 +4,41 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmconsistent.detection.detectors.base import Batch, ClassRows
+from mmconsistent.detection.detectors.base import Batch, ClassRows, ForeignModel, Weights
 from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs
-from mmconsistent.detection.detectors.graph import Candidates
-from mmconsistent.detection.detectors.mmdetection import MMDetectionDetector
+from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph
+from mmconsistent.detection.detectors.mmdetection.detector import CANDIDATES_PER_BOX, MMDetectionDetector
 from mmconsistent.detection.detectors.postprocess import PostProcessor
+from mmconsistent.detection.detectors.released import open_released
 from mmconsistent.detection.normalising import LossSums
+from mmconsistent.engine.meaning import check_same_meaning
 from mmconsistent.engine.registry import MODELS, find_registered, is_registered
-
-CANDIDATES_PER_BOX = 3  # of each level, so that NMS has enough to choose from in a crowded image
 
 
 class DenseDetector(MMDetectionDetector):
     heeds_ignored = True
-    syncs_in_loss = False
 
     @classmethod
     def builds(cls, settings: Mapping[str, Any]) -> bool:
         head = settings.get("bbox_head")
         name = head.get("type") if isinstance(head, Mapping) else None
         return is_registered(MODELS, name) and issubclass(find_registered(MODELS, name), DenseHead)
+
+    @classmethod
+    def open(cls, name: str) -> ForeignModel | None:
+        return open_released(name)
+
+    def read_weights(self, name: str) -> Weights | None:
+        if (released := open_released(name)) is None:
+            return super().read_weights(name)
+        check_same_meaning({"detector": released.settings}, {"detector": self.config})
+        return released.weights
+
+    @property
+    def syncs_in_loss(self) -> bool:  # type: ignore[override]
+        return any(isinstance(layer, nn.SyncBatchNorm) for layer in self.network.modules())
 
     @property
     def post_processor(self) -> PostProcessor:
@@ -55,6 +68,9 @@ class DenseDetector(MMDetectionDetector):
     def candidates(self, images: Tensor) -> Candidates:
         outputs = self._outputs(images)
         return Candidates(outputs.boxes, outputs.logits, outputs.level_sizes)
+
+    def graph(self) -> DetectorGraph:
+        return DetectorGraph(self)
 
     def _outputs(self, images: Tensor) -> DenseOutputs:
         return self.network.bbox_head(self.network.extract_feat(images))

@@ -42,9 +42,7 @@ class DetectorGraph(nn.Module):
         outputs, settings = self._candidates(images), self.settings
         per_level = outputs.logits.split(outputs.level_sizes, 1)
         scores = torch.cat([self._only_best(logits) for logits in per_level], 1).transpose(1, 2)  # (B, C, N)
-        chosen = _NMS.apply(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold, settings.score_thr)
-        image, label, anchor = chosen[:, 0], chosen[:, 1], chosen[:, 2]
-        survivors = torch.zeros_like(scores).index_put((image, label, anchor), scores[image, label, anchor])
+        survivors = suppress(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold, settings.score_thr)
         best_scores, pairs = pad(survivors.flatten(1), (0, settings.max_per_img)).topk(settings.max_per_img)
         pairs = pairs * (best_scores > 0)
         anchors, labels = pairs % scores.shape[2], pairs // scores.shape[2]
@@ -81,6 +79,13 @@ class DetectorGraph(nn.Module):
         padded = pad(logits.flatten(1), (0, self.settings.nms_pre), value=-1e4)
         lowest_kept = padded.topk(self.settings.nms_pre).values[:, -1]
         return logits.sigmoid() * (logits >= lowest_kept[:, None, None])
+
+
+def suppress(boxes: Tensor, scores: Tensor, limit: int, iou: float, min_score: float = 0.0) -> Tensor:
+    """The (B, C, N) scores of boxes (B, N, 4), with 0 for all but the ``limit`` best that NMS keeps in each class."""
+    chosen = _NMS.apply(boxes, scores, limit, iou, min_score)
+    image, label, anchor = chosen[:, 0], chosen[:, 1], chosen[:, 2]
+    return torch.zeros_like(scores).index_put((image, label, anchor), scores[image, label, anchor])
 
 
 class _NMS(torch.autograd.Function):
