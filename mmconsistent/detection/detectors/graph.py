@@ -1,5 +1,6 @@
 """The detector from pixels to final boxes, in operations that ONNX has."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -14,6 +15,8 @@ from mmconsistent.detection.boxes import clip_boxes
 if TYPE_CHECKING:
     from mmconsistent.detection.detectors.base import Detector
 
+AGREEING_SHARE = 0.9
+
 
 class Candidates(NamedTuple):
     """A detector's N anchors, proposals or queries, before NMS."""
@@ -21,6 +24,16 @@ class Candidates(NamedTuple):
     boxes: Tensor  # (B, N, 4) in pixels
     logits: Tensor  # (B, N, C), whose sigmoids are the scores
     level_sizes: list[int]  # they sum to N; ``nms_pre`` applies to each level
+
+
+def matched_rows(own: Sequence[np.ndarray], wanted: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Two tables in blocks of (N, any) columns, as pairs of blocks with each wanted row beside its nearest own one.
+
+    Where a network picks its best queries, rounding reorders them and may change the last, so a few need not agree.
+    """
+    distances, nearest = torch.cdist(*(torch.tensor(np.hstack(rows)).double() for rows in (wanted, own))).min(1)
+    rows = distances.argsort()[: math.ceil(AGREEING_SHARE * len(distances))]
+    return [(one[nearest[rows].numpy()], other[rows.numpy()]) for one, other in zip(own, wanted, strict=True)]
 
 
 class DetectorGraph(nn.Module):
