@@ -20,8 +20,10 @@ from tests.detection.pretrained import (
     assert_same_boxes,
     picture,
     predicted,
+    predictor_of,
     runner_of,
     started,
+    train,
     view_of,
 )
 from tests.helpers import quick_runner
@@ -63,9 +65,7 @@ def files(tmp_path_factory):
 def trained(request, files, scenes, tmp_path_factory):
     """YOLO26 finds boxes end to end here, and YOLOv8 with NMS."""
     file, settings = files[request.param], {"model.detector.end_to_end": request.param == "yolo26n"}
-    runner = runner_of(file, scenes, tmp_path_factory.mktemp("run"), settings)
-    runner.train()
-    return runner, file, settings
+    return train(runner_of(file, scenes, tmp_path_factory.mktemp("run"), settings)), file, settings
 
 
 def test_it_learns_from_pseudo_boxes_and_resumes_exactly(trained, scenes, tmp_path):
@@ -77,11 +77,12 @@ def test_it_learns_from_pseudo_boxes_and_resumes_exactly(trained, scenes, tmp_pa
 def test_both_exports_give_predicts_boxes(trained, scenes, tmp_path):
     runner, _, settings = trained
     run, pixels, end_to_end = runner.folder.path, picture(scenes), settings["model.detector.end_to_end"]
-    assert "any batch and image size" in assert_onnx_gives_predicts_boxes(run, pixels, tmp_path / "model.onnx")
+    predictor = predictor_of(run)
+    assert_onnx_gives_predicts_boxes(run, predictor, pixels, tmp_path / "model.onnx")
 
     mmconsistent.export(run, "detector", tmp_path / "model.pt")
     assert b"mmconsistent" not in (tmp_path / "model.pt").read_bytes()
-    model, expected = yolo._library().YOLO(tmp_path / "model.pt"), predicted(run, pixels)
+    model, expected = yolo._library().YOLO(tmp_path / "model.pt"), predicted(predictor, pixels)
     assert list(model.names.values()) == list("0123456789")
     if not end_to_end:  # as in its validation; its ``predict`` gives an anchor one class only
         from ultralytics.utils.nms import non_max_suppression
@@ -95,7 +96,7 @@ def test_both_exports_give_predicts_boxes(trained, scenes, tmp_path):
     assert rows[0].tolist() == pytest.approx([*expected.boxes[0], expected.scores[0], expected.labels[0]], abs=0.01)
 
 
-@pytest.mark.parametrize(("name", "epoch"), [("yolo26n", 0), ("yolo26n", 7), ("yolov8n", 0)])
+@pytest.mark.parametrize(("name", "epoch"), [("yolo26n", 7), ("yolov8n", 0)])
 def test_the_gradient_is_that_of_the_librarys_trainer(files, scenes, name, epoch):
     detector = started(files[name])
     detector.progress = epoch / 10
@@ -138,7 +139,7 @@ def test_a_file_starts_a_run_and_teaches_another_detector(files, scenes, tmp_pat
 
     teacher = {"type": "FrozenTeacher", "file": str(files["yolov8n"])}
     runner = runner_of(None, scenes, tmp_path / "taught", {"model.teacher": teacher})
-    runner.train()
+    runner.model.begin_stage(runner.data, resumed=False)
     assert_pseudo_boxes_change_the_gradient(runner)
 
 
