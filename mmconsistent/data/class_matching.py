@@ -57,6 +57,13 @@ def match_classes(
     return ClassMatch(set_labels, unknown, {key: value for key, value in details.items() if value})
 
 
+def respelled(names: Sequence[str], like: Sequence[str]) -> tuple[str, ...]:
+    """``names``, each as ``like`` spells it, where that is clear."""
+    ours, theirs = (_by_key(classes, _spelling, set()) for classes in (names, like))
+    clear = {key: like[labels[0]] for key, labels in theirs.items() if len(labels) == len(ours.get(key, ())) == 1}
+    return tuple(clear.get(_spelling(name), name) for name in names)
+
+
 def _renamed(model_classes: Sequence[str], set_classes: Sequence[str], rename: Mapping[str, str]) -> dict[int, int]:
     for names, classes, owner in ((rename.keys(), model_classes, "model"), (rename.values(), set_classes, "set")):
         if strange := [name for name in names if name not in classes]:

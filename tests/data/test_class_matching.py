@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmconsistent.data.class_matching import match_classes
+from mmconsistent.data.class_matching import match_classes, respelled
 from mmconsistent.errors import UserError
 
 
@@ -50,3 +50,8 @@ def test_refusals(model, labelled, rename, message):
 def test_a_shared_class_without_labels_is_nothing_to_score():
     with pytest.raises(UserError, match="knows none"):
         match_classes(["cat"], ["cat", "dog"], np.array([1, 1]))
+
+
+def test_names_take_another_lists_spelling_only_where_it_is_clear():
+    names, like = ["sofa", "Person", "cat", "Cat", "dog", "bird"], ["couch", "person", "CAT", "Dog", "DOG"]
+    assert respelled(names, like) == ("couch", "person", "cat", "Cat", "dog", "bird")

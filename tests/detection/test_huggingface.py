@@ -216,8 +216,6 @@ def test_gaps_are_dropped_and_repeated_names_are_numbered(tmp_path):
     assert torch.equal(
         detector.network.class_labels_classifier.weight, saved["class_labels_classifier.weight"][[1, 3, 4]]
     )
-    voc = ["motorbike", "aeroplane", "sofa", "pottedplant", "diningtable", "tvmonitor"]
-    assert [huggingface._class_names([*voc, *"x" * more])[2] for more in (14, 74)] == ["sofa", "couch"]
 
 
 def test_a_folder_starts_a_run_and_teaches_another_detector(models, scenes, tmp_path):

@@ -45,6 +45,7 @@ def random_model(description, model_class="DetectionModel"):
             norm.momentum = 0.99  # a variance stays above 0.01, so that no score saturates
         model(torch.nn.functional.interpolate(torch.rand(8, 3, 8, 8), 64))
         for branch in yolo._class_branches(model.model[-1]):
+            branch[-1].weight.mul_(5)
             branch[-1].bias.fill_(-3)
     return model.eval()
 
@@ -118,11 +119,11 @@ def test_the_gradient_is_that_of_the_librarys_trainer(files, scenes, name, epoch
 
 
 def test_another_class_list_keeps_the_branches_and_the_known_classes(files, scenes):
-    whole, own = started(files["yolo26n"]), started(files["yolo26n"], ["new", "7"])
+    whole, own = started(files["yolo26n"]), started(files["yolo26n"], ["new", "Thing_7"])
     images = whole.prepare([view_of(picture(scenes))])[0]
     before, after = (detector.twin().candidates(images) for detector in (whole, own))
     torch.testing.assert_close(after.boxes, before.boxes)
-    torch.testing.assert_close(after.logits[..., 1], before.logits[..., NAMES.index("7")])
+    torch.testing.assert_close(after.logits[..., 1], before.logits[..., NAMES.index("thing 7")])
     weights = own.network.state_dict()
     assert weights["model.23.one2one_cv3.0.2.bias"].tolist() == pytest.approx([math.log(5 / 2 / 80**2), -3])
     norms = {(m.momentum, m.eps) for m in own.network.modules() if isinstance(m, torch.nn.BatchNorm2d)}

@@ -14,6 +14,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph
@@ -156,8 +157,9 @@ class Detector(ABC):
 
     def read_weights(self, name: str) -> Weights | None:
         """For ``--init``: the weights for this network in a model that its library saved."""
-        foreign = self.open(name)
-        return None if foreign is None else foreign.weights
+        if (foreign := self.open(name)) is None:
+            return None
+        return foreign.weights._replace(classes=respelled(foreign.weights.classes, self.classes))
 
     def take_weights(self, earlier: Weights) -> None:
         """Load weights that may be for other classes. Classes of the same name keep their outputs."""

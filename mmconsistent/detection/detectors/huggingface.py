@@ -39,6 +39,7 @@ from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.errors import UserError
 
 PREFIX = "hf:"
+GAP = "N/A"  # the name of a label that COCO's numbering skips
 NO_SCORE = -100.0  # a logit whose sigmoid is 0 in float32
 Size = tuple[int, int]  # height, width
 
@@ -52,15 +53,6 @@ _DROPPED_KEYS = re.compile(
     "auto_map|.*_implementation.*|quantization_config|per_layer_config|transformers_weights|_?name_or_path"
     "|backbone_kwargs|anchor_image_size|eval_size|(torch_)?dtype|return_dict|label2id|num_labels"
 )
-# The COCO weights of RT-DETR and D-FINE spell six classes as Pascal VOC does.
-_COCO_SPELLINGS = {
-    "motorbike": "motorcycle",
-    "aeroplane": "airplane",
-    "sofa": "couch",
-    "pottedplant": "potted plant",
-    "diningtable": "dining table",
-    "tvmonitor": "tv",
-}
 
 
 @dataclass(frozen=True)
@@ -124,7 +116,7 @@ class TransformersDetector(Detector):
             source = str(Path(source).expanduser().absolute())
         network, processor = _load(Path(source) if is_local else _download(source), name)
         config = json.dumps(_read_config(network.config.to_json_string(use_diff=False)))
-        names = _class_names([network.config.id2label[label] for label in range(network.config.num_labels)])
+        names = {label: name for label, name in sorted(network.config.id2label.items()) if name != GAP}
         tensors, classes = network.state_dict(), distinct_names(names.values())
         for key, layout in _class_tensors(config).items():
             tensors[key] = tensors[key][[*names, *range(-layout.trailing, 0)]]
@@ -315,12 +307,6 @@ def _input_format(processor: Mapping[str, Any]) -> InputFormat:
     mean, std = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize") else (0, 1)
     mean, std = ((unit * torch.tensor(values, dtype=torch.float64).expand(3)).tolist() for values in (mean, std))
     return InputFormat(mean, std, size_divisor=1)
-
-
-def _class_names(names: Sequence[str]) -> dict[int, str]:
-    """By label, without the gaps in COCO's numbering."""
-    spellings = _COCO_SPELLINGS if len(names) == 80 and _COCO_SPELLINGS.keys() <= set(names) else {}
-    return {label: spellings.get(name, name) for label, name in enumerate(names) if name != "N/A"}
 
 
 def _library() -> Any:
