@@ -11,13 +11,7 @@ from mmconsistent.errors import UserError
 
 def each(paths: StrPath | Sequence[StrPath] | None) -> list[str]:
     """A setting that takes one path or several, as a list."""
-    return (
-        []
-        if paths is None
-        else [os.fspath(paths)]
-        if isinstance(paths, str | os.PathLike)
-        else list(map(os.fspath, paths))
-    )
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
 
 
 def move_root(data: MutableMapping[str, Any], root: StrPath, replaced: Collection[str] = ()) -> None:

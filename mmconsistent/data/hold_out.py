@@ -16,8 +16,8 @@ from mmconsistent.data.trained_images import TrainedImages
 from mmconsistent.errors import UserError
 
 SHARE = 0.2
-# A group with a larger share of the images is taken apart. Scenes stay whole only if there are about five or more.
-_LARGEST_SCENE, _LARGEST_GROUP = 0.22, 0.4
+# A group with a larger share of the images is taken apart. Scenes stay whole only if there are four or more.
+_LARGEST_SCENE, _LARGEST_GROUP = 0.26, 0.4
 _STRETCHES, _SHORTEST_VIDEO = 5, 10
 _REACH = 20  # links from a validation frame; so far, its part of a video is kept out of the unlabelled pool
 

@@ -6,10 +6,13 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from io import BytesIO
 from pathlib import Path
 from typing import TypeVar
 
-CACHE_FILE = "mmconsistent/images-1.sqlite"  # the number changes with the way that any entry is computed
+import numpy as np
+
+CACHE_FILE = "mmconsistent/thumbnails-1.sqlite"  # the number changes with the way that any entry is computed
 MAX_ENTRIES = 500_000  # the oldest go first; a thumbnail takes 1.4 kB
 _CHUNK = 500
 
@@ -33,6 +36,15 @@ def cached(
             if entries := [entry for entry in computed.items() if entry[1] is not None]:
                 _store(entries)
             yield from (known[name] if name in known else computed[name] for name in keys)
+
+
+def cached_arrays(key: object, compute: Callable[[], Sequence[np.ndarray]]) -> list[np.ndarray]:
+    def packed(_: object) -> bytes:
+        np.savez_compressed(file := BytesIO(), *compute())
+        return file.getvalue()
+
+    (value,) = cached(packed, [key], lambda item: item)
+    return list(np.load(BytesIO(value or b"")).values())
 
 
 def file_version(path: str) -> tuple[object, ...]:

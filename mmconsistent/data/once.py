@@ -10,7 +10,8 @@ from inspect import signature
 from io import BytesIO
 from typing import Any, ParamSpec, TypeVar
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _results: ContextVar[dict[bytes, Any] | None] = ContextVar("results", default=None)
 

@@ -15,12 +15,11 @@ from mmconsistent.data.formats.reading import AS_FORMAT_1
 from mmconsistent.data.hold_out import hold_out, near_validation
 from mmconsistent.data.images import PathList
 from mmconsistent.data.split_history import SplitHistory
+from mmconsistent.data.split_notes import SplitNotes
 from mmconsistent.data.splits import draw_fold
 from mmconsistent.data.stored_split import Labelled, StoredSplit, rows_of
 from mmconsistent.data.trained_images import TrainedImages
 from mmconsistent.errors import UserError
-
-_USUAL_ALIKE = 0.2  # up to this share of validation images may resemble training images by chance
 
 
 class Unlabeled(NamedTuple):
@@ -65,12 +64,12 @@ class Splitter(Generic[Labelled]):
 
     def __post_init__(self) -> None:
         self._old_rules = self.history.is_format_1 and self.history.purpose == "new"
-        self._notes: dict[str, Any] = {"origin": "", "left_out": {}, "cautions": []}
+        self._notes = SplitNotes()
         if self._old_rules:
             self.missing_labels = AS_FORMAT_1
         if resumed := self.history.resumed:
             resumed.check_settings(self._settings)
-            self.missing_labels, self._notes = resumed.missing_labels, resumed.notes
+            self.missing_labels, self._notes = resumed.missing_labels, SplitNotes(**resumed.notes)
 
     @cached_property
     def listed(self) -> Labelled:
@@ -97,6 +96,8 @@ class Splitter(Generic[Labelled]):
             hard = earlier.find("hard", self.listed)[0]
         else:
             hard = self._pool.subset(self.pick_hard(self._pool))
+            if trained := self.history.trained:
+                hard = hard.subset(~trained.has_seen(hard.paths, surely=True))
         return hard if len(hard) else None
 
     @cached_property
@@ -107,15 +108,10 @@ class Splitter(Generic[Labelled]):
         if self.hard is not None:
             labeled = labeled.subset(~_among(labeled.paths, self.hard.paths))
         labeled = labeled.subset(~self._copies("labelled", labeled.paths))
-        # A given validation set stands, even if it was dealt out of the same videos.
-        if (
-            self.search
-            and self.read_val
-            and (alike := near_validation(self.val.paths, labeled.paths, ())).sum() > _USUAL_ALIKE * len(alike)
-        ):
-            self._notes["cautions"].append(
-                f"{alike.sum():,} validation images are much like labelled training images, so the scores flatter "
-                "the model. Without a validation set, whole scenes would be held out"
+        if self.search and self.read_val and (alike := near_validation(self.val.paths, labeled.paths, ()).sum()):
+            self._notes.cautions.append(  # a given split stands, even if it was dealt out of the same videos
+                f"Of the given validation images, {alike:,} {'is' if alike == 1 else 'are'} much like a labelled "
+                "training image, which flatters the scores."
             )
         return labeled
 
@@ -123,24 +119,17 @@ class Splitter(Generic[Labelled]):
     def unlabeled(self) -> Unlabeled:
         if self.read_unlabeled is None:
             return Unlabeled.of()
-        given, among_labelled = self.read_unlabeled(), self.listed.unlabeled
+        loose: Unlabeled = self._loose
         if resumed := self.history.resumed:
-            paths = resumed.restore_unlabeled([*self.listed.paths, *among_labelled, *given.paths])
+            paths = resumed.restore_unlabeled([*self.listed.paths, *loose.paths])
             return Unlabeled(paths, np.array([row[1:] for row in resumed.unlabeled], np.int64).reshape(-1, 2))
-        if self.history.not_after < inf:
-            given = given.subset(
-                np.array([Path(path).lstat().st_ctime <= self.history.not_after for path in given.paths], bool)
-            )
-        hidden = self._pool.subset(np.setdiff1d(np.arange(len(self._pool)), self._fold))
-        loose = Unlabeled.of(among_labelled.subset(~_among(among_labelled, given.paths)))
-        pool = Unlabeled(
-            PathList([*hidden.paths, *given.paths, *loose.paths]),
-            np.concatenate([getattr(hidden, "sizes", np.zeros((len(hidden), 2), np.int64)), given.sizes, loose.sizes]),
-        )
+        hidden: Labelled = self._pool.subset(np.setdiff1d(np.arange(len(self._pool)), self._fold))
+        sizes = getattr(hidden, "sizes", Unlabeled.of(hidden.paths).sizes)
+        pool = Unlabeled(PathList([*hidden.paths, *loose.paths]), np.concatenate([sizes, loose.sizes]))
         is_copy = self._copies("unlabelled", pool.paths)
         is_near = np.zeros(len(is_copy), bool)
         if not self._old_rules:  # a fold's hidden images are labelled ones, and the split of those is settled
-            is_near[len(hidden) :] = self._neighbours(pool.paths[len(hidden) :])
+            is_near[len(hidden) :] = self._neighbours(loose.paths)
         self._leave_out("unlabelled that are much like a validation image", is_near & ~is_copy)
         return pool.subset(~is_copy & ~is_near)
 
@@ -148,33 +137,34 @@ class Splitter(Generic[Labelled]):
     def origin(self) -> str:
         """Where the validation images come from, in brackets; empty if they were given."""
         _ = self.val
-        return f" ({self._notes['origin']})" if self._notes["origin"] else ""
+        return f" ({self._notes.origin})" if self._notes.origin else ""
 
     def describe_val(self) -> str:
         return f"{len(set(self.val.paths)):,} validation images{self.origin}.{self.remarks()}"
 
     def remarks(self, more_left_out: dict[str, int] | None = None) -> str:
         """Sentences on the parts that have been worked out so far."""
-        left_out = self._notes["left_out"] | (more_left_out or {})
-        counts = [f"{count:,} {reason}" for reason, count in sorted(left_out.items()) if count]
-        return "".join(
-            f" {text}." for text in [*(counts and [f"Left out: {'; '.join(counts)}"]), *self._notes["cautions"]]
-        )
+        is_resumed = self.history.resumed is not None
+        added = max(0, self._count_listed() - self._notes.listed) if is_resumed else 0
+        return self._notes.sentences({"added since the run started": added, **(more_left_out or {})})
 
     @cached_property
     def stored(self) -> StoredSplit:
         parts = {"labeled": self.labeled, "val": self.val} | ({} if self.hard is None else {"hard": self.hard})
-        paths, sizes = self.unlabeled
+        pool: Unlabeled = self.unlabeled
         trained = self.history.trained or TrainedImages()
         if not self.history.resumed:
-            trained = trained.extended([*self.labeled.paths, *paths], self.val.paths, self.search or not self.read_val)
+            self._notes.listed = self._count_listed()
+            trained = trained.extended(
+                [*self.labeled.paths, *pool.paths], self.val.paths, self.search or not self.read_val
+            )
         return StoredSplit(
             classes=self.classes,
             settings=self._settings,
             missing_labels=self.missing_labels,
-            notes=self._notes,
+            notes=vars(self._notes),
             labelled={name: rows_of(part) for name, part in parts.items()},
-            unlabeled=[(path, width, height) for path, (width, height) in zip(paths, sizes.tolist(), strict=True)],
+            unlabeled=[(path, *size) for path, size in zip(pool.paths, pool.sizes.tolist(), strict=True)],
             trained=trained,
         )
 
@@ -188,6 +178,22 @@ class Splitter(Generic[Labelled]):
         assert self.read_val is not None
         return self.read_val(self.missing_labels)
 
+    @cached_property
+    def _loose(self) -> Unlabeled:
+        """The images that never had labels: those among the training set, and then the others."""
+        if self.read_unlabeled is None:
+            return Unlabeled.of()
+        own: Unlabeled = Unlabeled.of(self.listed.unlabeled)
+        given: Unlabeled = self.read_unlabeled()
+        is_further = ~_among(given.paths, own.paths)
+        if (latest := self.history.not_after) < inf:
+            is_further &= np.array([Path(path).lstat().st_ctime <= latest for path in given.paths], bool)
+        given = given.subset(is_further)
+        return Unlabeled(PathList([*own.paths, *given.paths]), np.concatenate([own.sizes, given.sizes]))
+
+    def _count_listed(self) -> int:
+        return len({*self.listed.paths, *self._loose.paths, *(self._given_val.paths if self.read_val else ())})
+
     @property
     def _pool(self) -> Labelled:
         return self._pool_and_held_out[0] if self.read_val is None else self.listed
@@ -199,22 +205,22 @@ class Splitter(Generic[Labelled]):
     @cached_property
     def _pool_and_held_out(self) -> tuple[Labelled, Labelled]:
         history, listed, trained = self.history, self.listed, self.history.trained
-        self._notes["origin"] = "held out from the labels"
+        self._notes.origin = "held out from the labels"
         if history.purpose == "score" and trained is not None:
             val = self._to_score(trained)
             return listed.subset(~_among(listed.paths, val.paths)), val
         if trained is None and history.is_format_1 and history.purpose == "init":
             trained = format_1_splits.probably_trained(listed.paths)
         if history.trained is None and history.purpose in ("init", "score"):
-            self._notes["cautions"].append("Which images the earlier model was trained on is not known")
+            self._notes.cautions.append("Which images the earlier model was trained on is not known.")
         if history.is_format_1 and history.purpose != "init":
             kept, held_out = format_1_splits.hold_out(listed, self.folds)
         else:
             kept, held_out = hold_out(listed, self.folds, trained)
         if history.trained is not None and history.trained.was_scored(listed.paths.subset(held_out)).any():
             self._check_fold()
-            self._notes["origin"] = "held out from the labels, and from the earlier model's training"
-        self._notes["left_out"]["labelled that border on a validation frame"] = len(listed) - len(kept) - len(held_out)
+            self._notes.origin = "held out from the labels, and from the earlier model's training"
+        self._notes.left_out["labelled that border on a validation frame"] = len(listed) - len(kept) - len(held_out)
         return listed.subset(kept), listed.subset(held_out)
 
     def _to_score(self, trained: TrainedImages) -> Labelled:
@@ -223,9 +229,9 @@ class Splitter(Generic[Labelled]):
         as_then = self.listed if earlier is None else self.read_train(earlier.missing_labels)
         if trained.scored_are_among(as_then.paths):
             self._check_fold()
-            self._notes["origin"] = "those that the model's run held out"
+            self._notes.origin = "those that the model's run held out"
             return as_then.subset(trained.was_scored(as_then.paths))
-        self._notes["origin"] = "all the labelled images that the model was not trained on"
+        self._notes.origin = "all the labelled images that the model was not trained on"
         return self._unseen(self.listed)
 
     def _check_fold(self) -> None:
@@ -251,7 +257,7 @@ class Splitter(Generic[Labelled]):
         return val.subset(~is_seen)
 
     def _copies(self, pool: str, paths: PathList) -> np.ndarray:
-        scored = self.val.paths if self.hard is None else PathList([*self.val.paths, *self.hard.paths])
+        scored = PathList([*self.val.paths, *(hard.paths if (hard := self.hard) else ())])
         is_copy = _among(paths, scored)
         if self.search and len(paths):
             is_copy |= (format_1_splits.find_copies if self._old_rules else find_copies)(paths, scored)
@@ -264,13 +270,12 @@ class Splitter(Generic[Labelled]):
             theirs = self.listed.paths.subset(~_among(self.listed.paths, self._pool.paths))  # the border's too
         else:
             theirs = self._given_val.unlabeled
-        is_near = _among(paths, theirs)
-        return (
-            is_near | near_validation(paths, self.val.paths, self.labeled.paths) if self.search and paths else is_near
-        )
+        if not self.search or not len(paths):
+            return _among(paths, theirs)
+        return _among(paths, theirs) | near_validation(paths, self.val.paths, self.labeled.paths)
 
     def _leave_out(self, reason: str, mask: np.ndarray) -> None:
-        self._notes["left_out"][reason] = int(mask.sum())
+        self._notes.left_out[reason] = int(mask.sum())
 
 
 def _among(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:

@@ -84,6 +84,8 @@ class StoredSplit:
 
     def restore(self, part: str, labelled: Labelled) -> Labelled:
         found, problems = self.find(part, labelled)
+        if problems and set(self.classes) - set(labelled.classes) and set(labelled.classes) - set(self.classes):
+            raise UserError(f"Cannot resume: the classes changed: {list(self.classes)} -> {list(labelled.classes)}.")
         if problems:
             raise UserError(
                 "Cannot resume: a run continues on the labelled images that it started with. Put them back, or start "

@@ -15,6 +15,7 @@ SIDE, COLOUR_SIDE = 32, 8
 THUMBNAIL = np.dtype(
     [
         ("digest", "<u8"),  # of the file's bytes; 0 if the file is unreadable
+        ("long_side", "u1"),  # of the image, up to 255
         ("brightness", "u1", (SIDE, SIDE)),
         ("colour", "u1", (2, COLOUR_SIDE, COLOUR_SIDE)),  # Cb, Cr
     ]
@@ -54,4 +55,5 @@ def _record(path: str) -> bytes:
     picture = Image.fromarray(read_image(path, min_long_side=8 * SIDE))
     small = picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR).convert("YCbCr")
     colour = np.asarray(small.reduce(SIDE // COLOUR_SIDE)).transpose(2, 0, 1)[1:]
-    return hashlib.sha256(Path(path).read_bytes()).digest()[:8] + small.getchannel(0).tobytes() + colour.tobytes()
+    digest = hashlib.sha256(Path(path).read_bytes()).digest()[:8]
+    return digest + bytes([min(max(picture.size), 255)]) + small.getchannel(0).tobytes() + colour.tobytes()

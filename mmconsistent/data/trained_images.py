@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmconsistent.data.likeness import LOOK_SIDE, looks_of, resemble
+from mmconsistent.data.likeness import resemble
+from mmconsistent.data.looks import LOOK_SIDE, looks_of
 from mmconsistent.data.once import once
 from mmconsistent.data.outputs import written_atomically
 from mmconsistent.data.thumbnails import read_thumbnails
@@ -36,7 +37,7 @@ class TrainedImages:
 
     def extended(self, trained: Sequence[str], val: Sequence[str], by_content: bool) -> "TrainedImages":
         """What a run has seen that starts from this one's model."""
-        scored = read_thumbnails(val)["digest"] if by_content or len(self.digests) else _no_numbers()
+        scored = np.unique(read_thumbnails(val)["digest"]) if by_content or len(self.digests) else _no_numbers()
         if not by_content:
             return TrainedImages(self.digests, self.looks, np.union1d(self.places, _places(trained)), scored)
         thumbnails = read_thumbnails(trained)

@@ -1,6 +1,7 @@
 """The labelled samples of the open-world recipes: whole images with a class each, or a detection set's boxes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.views import decoded_side, resize_square
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats import detect_task, read_classification, read_detection
+from mmconsistent.data.split_history import SplitHistory
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels
 
@@ -69,6 +71,10 @@ class SampleData(ClassificationData):
     ) -> None:
         super().__init__(root, image_size, train, val, folds=None, drop_val_copies=drop_val_copies, classes=classes)
         self.min_box = min_box
+
+    def follow(self, history: SplitHistory) -> None:
+        """Scoring here needs training samples too, so other data is divided as for a run that starts from the model."""
+        super().follow(replace(history, purpose="init") if history.purpose == "score" else history)
 
     def _read_set(
         self, labels: list[Path], images: Path | None, split: str | None, **options: Any

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
+from sklearn.datasets import load_digits
 
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.hold_out import hold_out, near_validation
@@ -81,6 +82,22 @@ def test_distinct_scenes_on_one_background_lose_nothing(tmp_path, background, ob
     train, val = hold_out(boxes_on(paths[:50]))
     assert (len(train), len(val)) == (40, 10)
     assert not near_validation(paths[50:], paths[val], paths[train]).any()
+
+
+def test_frames_far_apart_are_known_by_the_cameras_movement(tmp_path):
+    train, val = hold_out(boxes_on(saved(tmp_path, [frame for clip in range(10) for frame in pan(clip, 4, step=16)])))
+    assert len(val) == 8
+    assert not set(train // 4) & set(val // 4)
+
+
+def test_small_digits_lose_nothing(tmp_path):
+    digits = load_digits()
+    paths = np.array(
+        saved(tmp_path, [Image.fromarray((15 * one).astype("u1")) for one in digits.images[digits.target == 1]])
+    )
+    train, val = hold_out(boxes_on(paths[:100]))
+    assert (len(train), len(val)) == (80, 20)
+    assert not near_validation(paths[100:], paths[val], paths[train]).any()
 
 
 def test_files_of_one_name_split_four_to_one(tmp_path):

@@ -85,6 +85,7 @@ def test_a_run_resumes_on_its_own_files_when_they_have_moved_and_others_were_add
     for part in ("labeled", "val", "unlabeled"):
         assert list(getattr(resumed, part).paths) == [moved[path] for path in getattr(run, part).paths]
     np.testing.assert_array_equal(resumed.unlabeled.sizes, run.unlabeled.sizes)
+    assert "50 added since the run started" in resumed.remarks()
     with pytest.raises(UserError, match=r"data\.percent was 50"):
         split(now, after=run, purpose="resume")
 
@@ -97,8 +98,16 @@ def test_changed_and_missing_labelled_files_are_named(photos):
         _ = split(today, val=photos[80:], after=run, purpose="resume").labeled
 
 
+def test_a_renamed_class_is_named(photos):
+    run = split(photos[:30], val=photos[80:])
+    with pytest.raises(UserError, match=r"classes changed: \['a', 'b', 'c'\] -> \['x', 'b', 'c'\]"):
+        _ = split(
+            replace(boxes_on(photos[:30]), classes=tuple("xbc")), val=photos[80:], after=run, purpose="resume"
+        ).labeled
+
+
 def test_a_given_validation_set_is_kept_and_only_unlabelled_neighbours_go(photos, tmp_path):
     frames = saved(tmp_path, [*pan(100, 12), *pan(101, 12)])
     run = split([*photos[:20], *frames[1:12]], unlabeled=frames[12:], val=[frames[0], frames[18]])
     assert (len(run.labeled), len(run.val), len(run.unlabeled.paths)) == (31, 2, 0)
-    assert "1 validation images are much like labelled training images" in run.remarks()
+    assert "1 is much like a labelled training image" in run.remarks()

@@ -48,7 +48,7 @@ def test_resume_is_exact_and_the_report_has_the_results(name, colours, tmp_path)
     run(name, colours, tmp_path / "resumed", 6, resume=True)
     assert_same_weights(tmp_path / "resumed/step_6.pth", tmp_path / "whole/step_6.pth")
     page = write_report([tmp_path / "whole"]).read_text()
-    assert f"{100 * metrics['accuracy']:.1f} accuracy" in page
+    assert f"accuracy {100 * metrics['delivered']['accuracy']:.1f}" in page
     assert f"<th>{next(iter(metrics['tables']))}</th>" in page
 
 

@@ -180,7 +180,7 @@ class DetectionData(TaskData):
         )
 
     def _large_enough(self, pool: str, sizes: np.ndarray) -> np.ndarray:
-        too_small = ((sizes > 0) & (sizes < self.min_side)).any(1)
+        too_small = np.asarray(((sizes > 0) & (sizes < self.min_side)).any(1))
         self._left_out[f"{pool} under {self.min_side} px"] = int(too_small.sum())
         return ~too_small
 

@@ -108,7 +108,8 @@ class DiscoveryData(TaskData):
         return split_hash(self.labeled, self.unlabeled, self.val)
 
     def follow(self, history: SplitHistory) -> None:
-        self.history = self._all.history = history
+        super().follow(history)
+        self._all.follow(history)
 
     def stored_split(self) -> StoredSplit:
         return replace(self._all.stored_split(), unlabeled=[(path, 0, 0) for path in self.unlabeled.paths])
