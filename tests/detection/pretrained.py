@@ -46,7 +46,7 @@ def started(name, classes=None, **settings):
     """The detector in a library's file, for its own classes or for others."""
     foreign = open_foreign(str(name))
     detector = build_detector(foreign.settings | settings, classes or foreign.weights.classes)
-    detector.init_weights() if classes else detector.take_weights(foreign.weights)  # which saves reading it again
+    detector.take_weights(detector.read_weights(str(name)) if classes else foreign.weights)
     return detector
 
 

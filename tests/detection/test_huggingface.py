@@ -141,7 +141,7 @@ def test_every_kind_gives_the_librarys_boxes_and_loss(model_type, models, scenes
     torch.manual_seed(0)
     terms = detector.loss_sums(batch).normalised()
     assert min(terms.values()) > 0 and sum(terms.values()).item() == pytest.approx(expected.item(), rel=1e-4)
-    empty = detector.loss_sums(detector.prepare([view_of(picture(scenes, 64, 48))] * 2)).terms
+    empty = detector.loss_sums(detector.prepare([view_of(picture(scenes, 100, 40))] * 2)).terms
     assert empty.keys() == terms.keys() and 0 < empty["loss_cls"] < 1e4
 
 

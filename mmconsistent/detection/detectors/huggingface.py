@@ -120,10 +120,14 @@ class TransformersDetector(Detector):
         tensors, classes = network.state_dict(), distinct_names(names.values())
         for key, layout in _class_tensors(config).items():
             tensors[key] = tensors[key][[*names, *range(-layout.trailing, 0)]]
-        settings = {"config": config, "processor": json.dumps(processor), "tied": json.dumps(_ties(network))}
-        settings |= {"weights": PREFIX + source}
-        framing = _Sizing(processor, network.config).framing
-        return ForeignModel({"type": cls.__name__, **settings}, Weights(tensors, classes), framing)
+        settings = {
+            "type": cls.__name__,
+            "config": config,
+            "processor": json.dumps(processor),
+            "tied": json.dumps(_ties(network)),
+            "weights": PREFIX + source,
+        }
+        return ForeignModel(settings, Weights(tensors, classes), _Sizing(processor, network.config).framing)
 
     @classmethod
     def screen(cls, settings: dict[str, Any]) -> None:
@@ -192,9 +196,11 @@ class TransformersDetector(Detector):
 
     def _box_loss(self, terms: Mapping[str, Tensor]) -> Any:
         """The models whose config has a term's coefficient report that term without it."""
-        kinds = {name: re.match("loss_(bbox|giou|fgl|ddf)", name) for name in terms}
-        config = self.network.config
-        return sum(getattr(config, f"{k[1]}_loss_coefficient", 1) * terms[name] for name, k in kinds.items() if k)
+        return sum(
+            getattr(self.network.config, f"{kind[1]}_loss_coefficient", 1) * term
+            for name, term in terms.items()
+            if (kind := re.match("loss_(bbox|giou|fgl|ddf)", name))
+        )
 
 
 class _QueryGraph(DetectorGraph):
@@ -230,7 +236,7 @@ class _Sizing:
         self.framing = Framing(max(self.shape)) if self.shape else Framing(max(sides), min(sides))
 
     def inputs(self, images: Tensor, shapes: Sequence[Size] | None) -> tuple[dict[str, Tensor], Tensor]:
-        """The network's arguments, and (B or 1, 4) the pixels that a box's 1 stands for. No ``shapes``: no padding."""
+        """The network's arguments, and (B, 4) the pixels that a box's 1 stands for. Without ``shapes``, all is image."""
         given: Any = images.shape[2:]
         inputs = {}
         if self.pads:
@@ -246,8 +252,8 @@ class _Sizing:
         else:
             crops = [image[None, :, :height, :width] for image, (height, width) in zip(images, shapes, strict=True)]
             images = torch.cat([interpolate(crop, self._network_size(given), mode="bilinear") for crop in crops])
-        frames = _as_tensor([whole] if shapes is None else [whole] * len(shapes) if self.pads else shapes, images)
-        return {"pixel_values": images, **inputs}, frames.flip(1).repeat(1, 2)
+        frames = _as_tensor([whole] if self.pads or shapes is None else shapes, images)
+        return {"pixel_values": images, **inputs}, frames.flip(1).repeat(1, 2).expand(images.shape[0], -1)
 
     def processor_at(self, framing: Framing) -> dict[str, Any]:
         """The processor's config for the size that the detector is scored at."""
