@@ -31,7 +31,8 @@ def matched_rows(own: Sequence[np.ndarray], wanted: Sequence[np.ndarray]) -> lis
 
     Where a network picks its best queries, rounding reorders them and may change the last, so a few need not agree.
     """
-    distances, nearest = torch.cdist(*(torch.tensor(np.hstack(rows)).double() for rows in (wanted, own))).min(1)
+    own_table, wanted_table = (torch.tensor(np.hstack(blocks)).double() for blocks in (own, wanted))
+    distances, nearest = torch.cdist(wanted_table, own_table).min(1)
     rows = distances.argsort()[: math.ceil(AGREEING_SHARE * len(distances))]
     return [(one[nearest[rows].numpy()], other[rows.numpy()]) for one, other in zip(own, wanted, strict=True)]
 

@@ -236,7 +236,7 @@ class _Sizing:
         self.framing = Framing(max(self.shape)) if self.shape else Framing(max(sides), min(sides))
 
     def inputs(self, images: Tensor, shapes: Sequence[Size] | None) -> tuple[dict[str, Tensor], Tensor]:
-        """The network's arguments, and (B, 4) the pixels that a box's 1 stands for. Without ``shapes``, all is image."""
+        """The network's inputs, and (B, 4) the pixels that a box's 1 stands for. No ``shapes`` means no padding."""
         given: Any = images.shape[2:]
         inputs = {}
         if self.pads:
@@ -390,7 +390,7 @@ def _ties(network: nn.Module) -> dict[str, str]:
 
 def _tie(network: nn.Module, ties: Mapping[str, str]) -> None:
     """Share exactly these parameters. Loading different tensors into a shared one would keep only the last."""
-    for name in _ties(network) | ties:
+    for name in {**_ties(network), **ties}:
         owner, _, attribute = name.rpartition(".")
         parameter = network.get_parameter(ties[name]) if name in ties else copy.deepcopy(network.get_parameter(name))
         setattr(network.get_submodule(owner), attribute, parameter)

@@ -268,7 +268,7 @@ def _build_network(architecture: str, class_width: int, classes: Sequence[str]) 
     return network
 
 
-def _class_branches(head: Any) -> list[nn.Sequential]:
+def _class_branches(head: Any) -> list[Any]:
     return [*head.cv3, *getattr(head, "one2one_cv3", ())]
 
 
