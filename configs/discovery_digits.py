@@ -1,7 +1,7 @@
 # IIC for a CPU, from a random start, on scikit-learn's digits: 0 to 4 are known, and 5 to 9 new.
 _base_ = "discovery_iic.py"
 
-data = dict(root="data/digits", image_size=16, drop_val_copies=False)  # the whole set, as it was measured
+data = dict(root="data/digits", image_size=16)
 batches = dict(
     batch_size=64,
     small_views=0,

@@ -47,7 +47,7 @@ def test_changed_data_or_classes_are_refused_by_name(task, undisturbed, new_run,
     assert "another split: data.fold was" in refusal(*resume, "--cfg-options", "data.fold=2")
     for labels in (run.folder.parent / "data").rglob("*.json"):
         labels.write_text(labels.read_text().replace('"name": "7"', '"name": "other"').replace("mosaic", "other"))
-    assert re.search("Cannot resume.*(classes changed.*other|its labels changed)", refusal(*resume), re.S)
+    assert re.search("Cannot resume.*classes.*other", refusal(*resume), re.S)
 
 
 class RunsCode:
