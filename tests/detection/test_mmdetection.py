@@ -137,6 +137,7 @@ def test_the_optimiser_is_the_configs_own_for_the_recipes_batch():
     ("name", "reason"),
     [
         ("faster-rcnn_r50_fpn_dpool_1x_coco", "'DeformRoIPoolPack' needs compiled mmcv"),
+        ("faster-rcnn_r50_fpn-carafe_1x_coco", "'CARAFEPack' needs compiled mmcv"),
         ("htc_r50_fpn_1x_coco", "needs masks"),
         ("dynamic-rcnn_r50_fpn_1x_coco", "could not resume"),
         ("ld_r18-gflv1-r101_fpn_1x_coco", "a teacher of its own"),
@@ -167,6 +168,12 @@ def test_backbone_replaces_a_stock_one(name, backbone, strides):
     for maps, stride in zip(detector.network.extract_feat(batch[0]), strides, strict=False):
         assert maps.shape[2] * stride == 64
     assert math.isfinite(sum(detector.loss_sums(batch).terms.values()).item())
+
+
+def test_settings_that_must_be_tuples_survive_a_checkpoint():
+    settings = small_settings("RetinaNet")
+    settings["train_cfg"]["assigner"]["neg_iou_thr"] = (0.1, 0.4)  # as a list, it would leave no anchor background
+    assert build_detector(screened(settings), "a").network.bbox_head.assigner.neg_iou_thr == (0.1, 0.4)
 
 
 def screened(settings):

@@ -47,7 +47,7 @@ def shipped_model(name: str) -> dict[str, Any]:
 
 
 def inner_detector(model: Mapping[str, Any]) -> Any:
-    return model["detector"] if has_class(model, "SoftTeacher", "SemiBaseDetector", "ConsistentTeacher") else model
+    return model["detector"] if has_class(model, "SoftTeacher", "SemiBaseDetector") else model
 
 
 def read_stock_config(path: Path) -> Config:

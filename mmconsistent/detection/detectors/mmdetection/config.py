@@ -17,6 +17,8 @@ from mmconsistent.errors import UserError
 SIZE_DIVISOR = 32
 MASK_BRANCH = ("mask_head", "mask_roi_extractor")
 _WORK_WITHOUT_MASKS = ("StandardRoIHead", "CascadeRoIHead", "SparseRoIHead", "PISARoIHead")
+# Checkpoints store tuples as lists, which MMDetection refuses or misreads for these.
+_TUPLES = ("order", "basesize_ratio_range", "neg_iou_thr", "act_cfg")
 _STAGE_STRIDES = (4, 8, 16, 32)
 _NECKS_TIED_TO_A_BACKBONE = ("SSDNeck", "YOLOV3Neck", "RFP")
 
@@ -25,6 +27,8 @@ def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict
     """The model as MMDetection builds it: for boxes only, these classes and, with a ``TimmBackbone``, its widths."""
     config = ConfigDict(copy.deepcopy(dict(detector)))
     screen_config(config)
+    for part in nested_dicts(config):
+        part.update({key: tuple(part[key]) for key in _TUPLES if isinstance(part.get(key), list)})
     config.data_preprocessor = config.get("data_preprocessor") or {"type": "DetDataPreprocessor"}
     divisor = 1 if is_detr(config) else SIZE_DIVISOR  # RTMDet's configs leave the padding to their pipeline
     config.data_preprocessor.setdefault("pad_size_divisor", divisor)

@@ -37,7 +37,7 @@ def read_for(detector: Detector, settings: Mapping[str, Any], name: str) -> Weig
     """Weights for a detector of these settings. The file needs no config; one that it has must mean the same."""
     if (stored := read_detector_file(name)) is None:
         return None
-    if config := _stored_config(Path(name), stored):
+    if (config := _stored_config(Path(name), stored)) and "backbone" in config["model"]:
         _check_same_inputs(config["model"], settings, name)
     own, count = detector.network.state_dict(), len(detector.classes)
     for key, rows in detector.class_tensors().items():
@@ -84,7 +84,7 @@ def _check_same_inputs(earlier: Mapping[str, Any], own: Mapping[str, Any], name:
     """A Caffe-style ResNet has the tensors of the usual one, but other strides and colours."""
 
     def inputs(model: Mapping[str, Any]) -> str:
-        form, style = input_format(model), model.get("backbone", {}).get("style", "pytorch")
+        form, style = input_format(model), model["backbone"].get("style", "pytorch")
         mean, std = ([round(value, 1) for value in map(float, values)] for values in (form.mean, form.std))
         return f"{'BGR' if form.bgr else 'RGB'} with mean {mean} and std {std}, into a {style}-style backbone"
 
