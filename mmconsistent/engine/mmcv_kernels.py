@@ -62,11 +62,11 @@ def _grown(boxes: Tensor, offset: int) -> Tensor:
     return boxes.float() + boxes.new_tensor([0, 0, offset, offset])
 
 
-def sigmoid_focal_loss_forward(logits: Tensor, labels: Tensor, weight: Tensor, output: Tensor, **shape: float) -> None:
+def sigmoid_focal_loss_forward(logits: Tensor, labels: Tensor, weight: Tensor, output: Tensor, **shape: Any) -> None:
     output.copy_(_focal_loss(labels, weight, logits, **shape))
 
 
-def sigmoid_focal_loss_backward(logits: Tensor, labels: Tensor, weight: Tensor, grad: Tensor, **shape: float) -> None:
+def sigmoid_focal_loss_backward(logits: Tensor, labels: Tensor, weight: Tensor, grad: Tensor, **shape: Any) -> None:
     _write_gradients(partial(_focal_loss, labels, weight, **shape), [logits], torch.ones_like(logits), [grad])
 
 

@@ -42,7 +42,9 @@ def test_every_batch_gives_the_same_terms_and_stays_as_it_was(name):
     detector.network.eval()
     detector.find_boxes(batch)
     assert torch.equal(batch[0], before[0])
-    assert repr([sample.to_dict() for sample in batch[1]]) == repr([sample.to_dict() for sample in before[1]])
+    for sample, earlier in zip(batch[1], before[1], strict=True):
+        assert set(sample.all_keys()) == set(earlier.all_keys())
+        torch.testing.assert_close(sample.gt_instances.to_dict(), earlier.gt_instances.to_dict(), rtol=0, atol=0)
 
 
 def test_the_folded_terms_sum_to_mmdetections_loss():

@@ -161,7 +161,7 @@ def test_a_published_mask_rcnn_starts_a_box_detector(tmp_path):
     settings["data_preprocessor"]["type"] = "mmdet.DetDataPreprocessor"
     tensors = MODELS.build(Config({"model": settings | {"_scope_": "mmdet"}}).model).state_dict()
     torch.save({"state_dict": tensors}, tmp_path / "zoo.pth", _use_new_zipfile_serialization=False)
-    detector = small_detector("mask-rcnn_r50_fpn_1x_coco", ["car"])
+    detector = small_detector("mask-rcnn_r50_fpn_1x_coco", ["Car"])
     detector.take_weights(detector.read_weights(str(tmp_path / "zoo.pth")))
     key = "roi_head.bbox_head.fc_cls.weight"
     assert torch.equal(detector.network.state_dict()[key], tensors[key][[2, 80]])
@@ -253,7 +253,7 @@ def test_predict_and_init_take_a_released_checkpoint(released):
     path, head = released[0], released[3]
     assert len(mmconsistent.load(path, threshold=0.5, image_size=64)(np.zeros((48, 64, 3), "u1")).scores) > 0
     settings = read_config("consistent_teacher_coco10").model.detector
-    detector = build_detector(settings, ["weed", "car"])
+    detector = build_detector(settings, ["weed", "Car"])
     detector.take_weights(detector.read_weights(str(path)))
     assert detector.network.bbox_head.cls_out.bias[1] == head["tood_cls.bias"][2]
     detector.config.bbox_head.anchor_scale = 4.0

@@ -6,6 +6,7 @@ from typing import Any
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.detectors.base import Batch, ClassRows, ForeignModel, Weights
 from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs
 from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph
@@ -34,7 +35,7 @@ class DenseDetector(MMDetectionDetector):
         if (released := open_released(name)) is None:
             return super().read_weights(name)
         check_same_meaning({"detector": released.settings}, {"detector": self.config})
-        return released.weights
+        return released.weights._replace(classes=respelled(released.weights.classes, self.classes))
 
     @property
     def syncs_in_loss(self) -> bool:  # type: ignore[override]

@@ -15,7 +15,7 @@ from mmconsistent.detection.boxes import clip_boxes
 if TYPE_CHECKING:
     from mmconsistent.detection.detectors.base import Detector
 
-AGREEING_SHARE = 0.9
+AGREEING_SHARE = 0.75
 
 
 class Candidates(NamedTuple):

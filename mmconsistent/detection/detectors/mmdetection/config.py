@@ -32,7 +32,7 @@ def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict
     config.data_preprocessor = config.get("data_preprocessor") or {"type": "DetDataPreprocessor"}
     divisor = 1 if is_detr(config) else SIZE_DIVISOR  # RTMDet's configs leave the padding to their pipeline
     config.data_preprocessor.setdefault("pad_size_divisor", divisor)
-    necks = _necks(config)
+    necks = _listed(config.get("neck"))
     if config.get("bbox_head") and necks and not is_detr(config):
         config.bbox_head.setdefault("in_channels", necks[-1].get("out_channels"))
     _set_classes(config, num_classes)
@@ -90,7 +90,7 @@ def swap_backbone(settings: dict[str, Any], backbone: Mapping[str, Any]) -> None
             "look the same. For the first, set model.detector.backbone.init_cfg.checkpoint to it in place of "
             "--backbone. For the second, take a config without 'caffe'."
         )
-    necks = _necks(settings)
+    necks = _listed(settings.get("neck"))
     if not necks or has_class(necks[0], *_NECKS_TIED_TO_A_BACKBONE):
         raise UserError(f"This {settings['type']} is built around its {own['type']}, so --backbone does not apply.")
     neck, widths = necks[0], necks[0].get("in_channels", _STAGE_STRIDES)
@@ -107,15 +107,14 @@ def swap_backbone(settings: dict[str, Any], backbone: Mapping[str, Any]) -> None
     }
 
 
-def _necks(config: Mapping[str, Any]) -> list[Any]:
-    neck = config.get("neck") or []
-    return [neck] if isinstance(neck, Mapping) else list(neck)
+def _listed(parts: Any) -> list[Any]:
+    """A setting that is no part, one, or several."""
+    return [parts] if isinstance(parts, Mapping) else list(parts or ())
 
 
 def _set_classes(config: ConfigDict, num_classes: int) -> None:
     for holder in (config, config.get("roi_head") or {}):
-        heads = holder.get("bbox_head") or []
-        for head in [heads] if isinstance(heads, Mapping) else heads:
+        for head in _listed(holder.get("bbox_head")):
             head.num_classes = num_classes
             for part in nested_dicts(head):
                 if "num_classes" in part:
@@ -126,7 +125,7 @@ def _set_classes(config: ConfigDict, num_classes: int) -> None:
 
 
 def _fit_to_backbone(config: ConfigDict) -> None:
-    backbone, necks = build(MODELS, config.backbone), _necks(config)
+    backbone, necks = build(MODELS, config.backbone), _listed(config.get("neck"))
     if not necks:
         raise UserError("A TimmBackbone needs a neck, such as FPN.")
     neck, widths = necks[0], backbone.channels

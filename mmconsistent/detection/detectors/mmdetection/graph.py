@@ -4,7 +4,6 @@ Its own code loops over images and branches on their contents, which tracing wou
 sizes, and what is dropped gets a score of 0. A head that predicts in a way of its own is refused.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,13 +18,12 @@ from torch.nn.functional import pad
 from torchvision.ops import roi_align
 
 from mmconsistent.detection.detectors.dense_head import flatten_levels
-from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, suppress
+from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, matched_rows, suppress
 from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
     from mmconsistent.detection.detectors.base import Detector
 
-AGREEING_SHARE = 0.75
 SAME_SCORE = 1e-6  # of such boxes, which are common on an even background, NMS may keep any
 _HEAD_STEPS = ("predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process")
 _ROI_STEPS = ("predict", "predict_bbox", "_bbox_forward", "_refine_roi")
@@ -77,28 +75,21 @@ class StockGraph(DetectorGraph):
         prepared, side = self._prepared(images), max(images.shape[2:])
         shapes = {"img_shape": tuple(images.shape[2:]), "pad_shape": tuple(prepared.shape[2:])}
         detections = self.detector.find_boxes((prepared, [DetDataSample(metainfo=shapes) for _ in images]))
-        pairs = []
+        pairs: list[tuple[np.ndarray, np.ndarray]] = []
         for image, found in enumerate(detections):
             own = anchor_boxes[image] / side, anchor_logits[image]
             wanted = expected[3][image].numpy() / side, expected[4][image].numpy()
-            pairs += zip(own, wanted, strict=True) if self.route is _anchors else _matched(own, wanted)
+            pairs += zip(own, wanted, strict=True) if self.route is _anchors else matched_rows(own, wanted)
             found.bboxes = _clip(found.bboxes, images.shape[2:])
             rivals = ((found.scores[:, None] - found.scores).abs() < SAME_SCORE).sum(1) - 1
             found = found[_larger_than(found.bboxes, 0) & (rivals == 0)].numpy()
             own_rows = boxes[image] / side, scores[image, :, None], labels[image, :, None]
-            pairs += _matched(own_rows, (found.bboxes / side, found.scores[:, None], found.labels[:, None]))
+            pairs += matched_rows(own_rows, (found.bboxes / side, found.scores[:, None], found.labels[:, None]))
         return pairs
 
     def _prepared(self, images: Tensor) -> Tensor:
         form = self.detector.input_format
         return form.pad(form.normalise(images), form.padded_size(*images.shape[2:]))
-
-
-def _matched(own: Sequence[np.ndarray], wanted: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each wanted row with its nearest own one. Rounding reorders near-ties and tips NMS, so a few need not agree."""
-    distances, nearest = torch.cdist(*(torch.tensor(np.hstack(rows)).double() for rows in (wanted, own))).min(1)
-    rows = distances.argsort()[: math.ceil(AGREEING_SHARE * len(distances))]
-    return [(one[nearest[rows].numpy()], other[rows.numpy()]) for one, other in zip(own, wanted, strict=True)]
 
 
 def _find_route(detector: "Detector") -> Callable[[Any, Tensor, Size, float], Raw]:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from mmdet.datasets import CocoDataset
 
+from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.detectors.base import Detector, ForeignModel, Weights, distinct_names
 from mmconsistent.detection.detectors.mmdetection.choosing import SHIPPED, inner_detector, read_stock_config
@@ -45,7 +46,7 @@ def read_for(detector: Detector, settings: Mapping[str, Any], name: str) -> Weig
             padding = rows.before + rows.after
             anchors = (len(own[key]) - rows.trailing) // (len(detector.classes) * rows.per_class + padding)
             count = ((len(stored.tensors[key]) - rows.trailing) // anchors - padding) // rows.per_class
-    return Weights(stored.tensors, class_names(stored, count))
+    return Weights(stored.tensors, respelled(class_names(stored, count), detector.classes))
 
 
 def read_detector_file(name: str) -> Stored | None:
@@ -103,7 +104,7 @@ def _configured_classes(model: Mapping[str, Any]) -> int:
 
 def _scored_framing(config: Mapping[str, Any], name: str) -> Framing:
     steps = nested_dicts(config["test_dataloader"])
-    resize = next((step for step in steps if has_class(step, "Resize", "FixScaleResize")), {})
+    resize: Mapping[str, Any] = next((step for step in steps if has_class(step, "Resize", "FixScaleResize")), {})
     scale: Sequence[int] | int | None = resize.get("scale")
     if not scale or not resize.get("keep_ratio"):
         raise UserError(
