@@ -151,7 +151,7 @@ def test_init_takes_it_for_other_classes(trained_by_mmengine, scenes, tmp_path):
 
 
 def test_init_refuses_weights_that_saw_other_colours(trained_by_mmengine):
-    with pytest.raises(UserError, match=r"trained on RGB .* takes BGR"):
+    with pytest.raises(UserError, match="colours: 'RGB' -> 'BGR'"):
         small_detector("faster-rcnn_r50-caffe_fpn_1x_coco").read_weights(str(trained_by_mmengine[0]))
 
 

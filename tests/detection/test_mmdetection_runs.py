@@ -12,6 +12,7 @@ from PIL import Image
 
 import mmconsistent
 from mmconsistent.engine.config import config_text, plain_settings
+from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history
@@ -59,6 +60,23 @@ def test_pseudo_boxes_exist_and_change_the_gradient(run, scenes, tmp_path):
     runner.train()
     own, other = (weights_of(folder / "step_3.pth") for folder in (run[1], tmp_path / "run"))
     assert any(not torch.equal(own[key], other[key]) for key in own if key.endswith("weight"))
+
+
+def test_init_refuses_weights_that_would_mean_something_else(run, scenes, tmp_path):
+    def start(changes):
+        recipe = small_recipe(run[0], scenes, tmp_path, {f"model.detector.{key}": value for key, value in changes})
+        model = build(MODELS, recipe.model, classes=list("abc"))
+        model.start_from_source(str(run[1]), plain_settings(recipe)["model"])
+
+    start([])
+    key, value = {
+        "RetinaNet": ("bbox_head.anchor_generator.octave_base_scale", 2),
+        "RTMDet": ("data_preprocessor.bgr_to_rgb", True),
+        "Faster R-CNN": ("roi_head.bbox_head.bbox_coder.target_stds", [1, 1, 1, 1]),
+        "DINO": ("data_preprocessor.std", [1, 1, 1]),
+    }[run[0]]
+    with pytest.raises(UserError, match="trained with other settings"):
+        start([(key, value)])
 
 
 def assert_same_boxes(boxes, scores, labels, expected):

@@ -155,6 +155,10 @@ class Detector(ABC):
     def class_tensors(self) -> Mapping[str, ClassRows]:
         """The tensors of ``network`` that have rows for each class, by name."""
 
+    @classmethod  # noqa: B027
+    def check_start(cls, earlier: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
+        """Refuse to start from a detector whose weights fit but, by an undeclared setting, mean otherwise."""
+
     def read_weights(self, name: str) -> Weights | None:
         """For ``--init``: the weights for this network in a model that its library saved."""
         if (foreign := self.open(name)) is None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mmconsistent.detection.detectors.base import Detector, Weights
+from mmconsistent.detection.detectors.kinds import kind_of
 from mmconsistent.detection.teaching.learner import MAIN
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.meaning import check_same_meaning
@@ -26,7 +27,14 @@ def earlier_weights(source: str, main: Detector, settings: Mapping[str, Any]) ->
     trained = set(earlier.meta.facts.get("students", [MAIN])) & {MAIN, *(settings.get("other_detectors") or ())}
     if not trained:
         raise UserError(f"{source} was saved before its main detector was trained, and this model has no other of its.")
+    for name in trained:
+        before, own = (_detector_settings(model, name) for model in (earlier.meta.config["model"], settings))
+        kind_of(own).check_start(before, own, source)
     return weights_by_learner(earlier.weights, earlier.meta.classes, trained)
+
+
+def _detector_settings(model: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    return (model.get("other_detectors") or {}).get(name) or model["detector"]
 
 
 def weights_by_learner(

@@ -31,6 +31,7 @@ from mmconsistent.detection.detectors.mmdetection.config import (
 )
 from mmconsistent.detection.detectors.mmdetection.export import write_plain_detector
 from mmconsistent.detection.detectors.mmdetection.graph import StockGraph
+from mmconsistent.detection.detectors.mmdetection.meaning import check_same_stock_meaning
 from mmconsistent.detection.detectors.mmdetection.opening import open_checkpoint, read_for
 from mmconsistent.detection.detectors.mmdetection.parts import PLAIN_TYPES, has_class
 from mmconsistent.detection.detectors.mmdetection.pretrained import load_source, take_out_sources
@@ -104,6 +105,10 @@ class MMDetectionDetector(Detector):
             return ClassRows(trailing=further, per_class=growth)
         before = _YOLO_BOX_ROWS if isinstance(owners[0], YOLOV3Head) else 0
         return ClassRows(before=before, after=further // growth - before)  # ``growth`` is the number of anchors
+
+    @classmethod
+    def check_start(cls, earlier: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
+        check_same_stock_meaning(earlier, own, source)
 
     def read_weights(self, name: str) -> Weights | None:
         return read_for(self, self.config, name)

@@ -11,8 +11,9 @@ from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.detectors.base import Detector, ForeignModel, Weights, distinct_names
 from mmconsistent.detection.detectors.mmdetection.choosing import SHIPPED, inner_detector, read_stock_config
-from mmconsistent.detection.detectors.mmdetection.config import MASK_BRANCH, input_format
+from mmconsistent.detection.detectors.mmdetection.config import MASK_BRANCH
 from mmconsistent.detection.detectors.mmdetection.files import Stored, below, literal_settings, read_stored
+from mmconsistent.detection.detectors.mmdetection.meaning import check_same_stock_meaning
 from mmconsistent.detection.detectors.mmdetection.parts import has_class
 from mmconsistent.engine.config import nested_dicts, plain
 from mmconsistent.errors import UserError
@@ -39,7 +40,7 @@ def read_for(detector: Detector, settings: Mapping[str, Any], name: str) -> Weig
     if (stored := read_detector_file(name)) is None:
         return None
     if (config := _stored_config(Path(name), stored)) and "backbone" in config["model"]:
-        _check_same_inputs(config["model"], settings, name)
+        check_same_stock_meaning(config["model"], settings, name)
     own, count = detector.network.state_dict(), len(detector.classes)
     for key, rows in detector.class_tensors().items():
         if key in stored.tensors:
@@ -79,21 +80,6 @@ def _stored_config(path: Path, stored: Stored) -> dict[str, Any] | None:
     if "_base_" in config or not isinstance(config.get("model"), dict) or "test_dataloader" not in config:
         return None  # MMDetection 2's are of another form
     return config | {"model": inner_detector(config["model"])}
-
-
-def _check_same_inputs(earlier: Mapping[str, Any], own: Mapping[str, Any], name: str) -> None:
-    """A Caffe-style ResNet has the tensors of the usual one, but other strides and colours."""
-
-    def inputs(model: Mapping[str, Any]) -> str:
-        form, style = input_format(model), model["backbone"].get("style", "pytorch")
-        mean, std = ([round(value, 1) for value in map(float, values)] for values in (form.mean, form.std))
-        return f"{'BGR' if form.bgr else 'RGB'} with mean {mean} and std {std}, into a {style}-style backbone"
-
-    if inputs(earlier) != inputs(own):
-        raise UserError(
-            f"{name} was trained on {inputs(earlier)}, but this detector takes {inputs(own)}. Give the config that "
-            "it was trained with to --detector."
-        )
 
 
 def _configured_classes(model: Mapping[str, Any]) -> int:
