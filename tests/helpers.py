@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.recipes import load_recipe
 
@@ -34,6 +35,21 @@ def shared_data(name):
 
 def quick_recipe(scenes, work_dir, settings=None, **options):
     return load_recipe("demo", data_root=scenes, work_dir=work_dir, cfg_options=QUICK | (settings or {}), **options)
+
+
+def small_and_offline(recipe):
+    """Gives a recipe random weights, and a ViT of three narrow blocks."""
+    for part in nested_dicts(recipe.model):
+        if part.get("type") == "TimmBackbone":
+            part.weights = None
+            if "dinov2" in part.name:
+                part.timm_args = {"depth": 3, "embed_dim": 12, "num_heads": 2}
+    return recipe
+
+
+def offline_recipe(config, **options):
+    """Stands in for the ``load_recipe`` of ``fit``."""
+    return load_recipe(small_and_offline(config), **options)
 
 
 def quick_runner(scenes, work_dir, settings=None, **options):

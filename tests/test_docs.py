@@ -12,10 +12,10 @@ from PIL import Image
 
 from mmconsistent.backbones import TimmBackbone
 from mmconsistent.cli.main import build_parser, main
-from mmconsistent.engine.config import check_top_level, nested_dicts
+from mmconsistent.engine.config import check_top_level
 from mmconsistent.recipes import load_recipe
 from mmconsistent.workflows import fitting
-from tests.helpers import ROOT
+from tests.helpers import ROOT, offline_recipe
 from tests.openworld.small import small_recipe, write_colours
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,10 +52,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
 
 
 def short_and_offline(config, **options):
-    for part in nested_dicts(config.model):
-        if part.get("type") == "TimmBackbone":
-            part.weights = None
-    return load_recipe(config, **options | {"max_iters": 3, "image_size": 64})
+    return offline_recipe(config, **options | {"max_iters": 3, "image_size": 64})
 
 
 def test_the_path_from_a_users_folders_runs_as_documented(scenes, tmp_path, monkeypatch, capsys):

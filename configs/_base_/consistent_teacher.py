@@ -42,7 +42,6 @@ model = dict(
     pseudo_filter=dict(type="GMMThreshold"),
     unlabeled=dict(weight=2.0, start_step=10_000),
     ema_decay=0.9995,
-    box_limit_from_data=False,  # the benchmark allows 100 boxes an image
 )
 custom_hooks = [dict(type="EMATeacherHook")]  # the model adds it if this list does not
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from mmconsistent.backbones.map_store import MapStore, shared_store
 from mmconsistent.backbones.timm_backbone import TimmBackbone
+from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.errors import UserError
 
@@ -40,7 +41,7 @@ class FrozenBackbones(nn.Module):
 
     def store_maps(self) -> None:
         """From now on, keep each image's maps on disk. Call it once the weights are loaded."""
-        weights = hashlib.sha256(repr([(member.name, member.strides) for member in self.members]).encode())
+        weights = hashlib.sha256(repr([[member.name, *member.strides] for member in self.members]).encode())
         for tensor in self.state_dict().values():
             weights.update(tensor.cpu().numpy().tobytes())
         self._store = shared_store(weights.hexdigest())
@@ -63,7 +64,7 @@ class FrozenBackbones(nn.Module):
 
     @torch.no_grad()
     def _compute_alone(self, image: Tensor) -> list[Tensor]:
-        with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):  # twice as fast
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bfloat16()):
             return [maps[0] for maps in self._compute(image[None].contiguous(memory_format=torch.channels_last))]
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-MAX_BYTES = 8 * 2**30
+MAX_BYTES = 4 * 2**30
 
 
 class MapStore:

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     detection.add_argument("--unlabeled", nargs="+", metavar="PATH", help="folders of images, nested or not")
     add_missing_labels(detection)
     detection.add_argument("--no-compare", dest="compare", action="store_false", help="skip the labelled-only run")
+    detection.add_argument("--config", metavar="CONFIG", help="trains this recipe, at its own size and length")
     classification = tasks.add_parser("classification", help="a class for each image")
     classification.add_argument(
         "--data",
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="class folders, or a CSV; several sets are joined",
     )
-    classification.set_defaults(unlabeled=None, compare=False, missing_labels="auto")
+    classification.set_defaults(unlabeled=None, compare=False, config=None, missing_labels="auto")
     for task in (detection, classification):
         task.add_argument(
             "--val", nargs="+", metavar="PATH", help="default: the data's own validation split, else a held-out fifth"
@@ -44,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
     from mmconsistent.reports.summary import summary
     from mmconsistent.workflows.fitting import fit
 
-    options = chosen(args, (*TRAIN_OPTIONS, "unlabeled", "compare", "val", "images", "missing_labels", "size", "hours"))
+    options = chosen(
+        args, (*TRAIN_OPTIONS, "unlabeled", "compare", "val", "images", "missing_labels", "size", "config", "hours")
+    )
     metrics = fit(args.task, args.labeled, **options)
     leave_job()
     print("", *summary(metrics), metrics["data"], sep="\n")

@@ -1,6 +1,5 @@
 """The semi-supervised detector: a teacher labels weak views, and a student learns them in strong views."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -8,7 +7,6 @@ from functools import partial
 from statistics import fmean
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
@@ -21,6 +19,7 @@ from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Batch, Detector, Weights
 from mmconsistent.detection.inference.detect import detect, look_once
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
+from mmconsistent.detection.scoring.metrics import COCO_BOX_LIMIT, box_limit
 from mmconsistent.detection.teaching.close_up import CloseUp
 from mmconsistent.detection.teaching.health import pseudo_box_statistics, training_warnings
 from mmconsistent.detection.teaching.learner import MAIN, Learner
@@ -34,9 +33,6 @@ from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, Trainabl
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.engine.units import Decay, SettingsOf
 from mmconsistent.errors import UserError, suggest
-
-USUAL_BOX_LIMIT = 100
-CROWD_MARGIN = 1.5  # unseen images may hold more objects than the fullest labelled one
 
 ScheduleSettings = Annotated[Mapping[str, Any], SettingsOf(UnlabeledSchedule)]
 Reduce = Callable[[Iterable[LossSums]], dict[str, Tensor]]  # a branch's passes -> its losses, and any "normaliser"
@@ -62,7 +58,6 @@ class ConsistentTeacher(TrainableModel):
         teacher: One of those in ``teaching/teachers.py``; by default the student's moving average.
         ema_decay: The moving average's own share in each step.
         other_detectors: Further detectors by name, for stages to train. None as the settings means ``detector``'s.
-        box_limit_from_data: Whether crowded labelled images raise the most boxes that a detector gives an image.
     """
 
     task = "detection"
@@ -85,13 +80,12 @@ class ConsistentTeacher(TrainableModel):
         teacher: Mapping[str, Any] | None = None,
         ema_decay: Decay = DEFAULT_DECAY,
         other_detectors: Mapping[str, Mapping[str, Any] | None] | None = None,
-        box_limit_from_data: bool = True,
     ) -> None:
         super().__init__(data_preprocessor)
         if predict_with not in ("teacher", "student"):
             raise UserError(f"model.predict_with is 'teacher' or 'student', not '{predict_with}'.")
         self.classes, self.ignore_above, self.predict_with = tuple(classes), ignore_above, predict_with
-        self.mixup, self.mosaic_weight, self.box_limit_from_data = mixup, mosaic_weight, box_limit_from_data
+        self.mixup, self.mosaic_weight = mixup, mosaic_weight
         self.ema_decay = check_decay(ema_decay, "model.ema_decay")
         self.look = look_once if close_up is None else call_with_settings(CloseUp, close_up, "model.close_up")
 
@@ -99,6 +93,7 @@ class ConsistentTeacher(TrainableModel):
         if bad := [name for name in others if name == MAIN or not name.isidentifier()]:
             raise UserError(f"model.other_detectors cannot have the name '{bad[0]}'. Take one word, but not '{MAIN}'.")
         self.learners = {name: Learner(own or detector, classes) for name, own in {MAIN: detector, **others}.items()}
+        self._like_main = [name for name, own in others.items() if not own]
         for role, network in self.learners[MAIN].networks().items():
             self.add_module(role, network)
         self.others = nn.ModuleDict({name: nn.ModuleDict(self.learners[name].networks()) for name in others})
@@ -145,9 +140,8 @@ class ConsistentTeacher(TrainableModel):
         """A stage's ``teacher`` replaces the model's, and its ``unlabeled`` is merged over the model's."""
         if not resumed:
             self.facts["students"] = [*self.facts.get("students", []), student]
-            fullest = math.ceil(CROWD_MARGIN * np.diff(data.labeled.offsets).max())
-            if self.box_limit_from_data and fullest > USUAL_BOX_LIMIT:
-                self.load_facts(self.facts | {"max_boxes": fullest})
+            if (limit := box_limit(data.labeled)) > COCO_BOX_LIMIT:
+                self.load_facts(self.facts | {"max_boxes": limit})
         if student != self.students[-1]:
             raise UserError(f"Cannot resume: this stage's student changed: {self.students[-1]} -> {student}.")
         for name, learner in self.learners.items():
@@ -206,7 +200,7 @@ class ConsistentTeacher(TrainableModel):
     def _start(self, earlier: Mapping[str, Weights]) -> None:
         """Student and average both take the earlier average. The filter's queues stay empty."""
         for name, learner in self.learners.items():
-            learner.start(earlier.get(name))
+            learner.start(earlier.get(name) or (earlier.get(MAIN) if name in self._like_main else None))
         self.started_trained.fill_(MAIN in earlier and set(self.classes) <= set(earlier[MAIN].classes))
 
     def required_hooks(self) -> list[Hook]:

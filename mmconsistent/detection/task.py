@@ -25,13 +25,19 @@ class DetectionTask(Task):
     least_image_size = LEAST_IMAGE_SIZE
     headline_scores = ("mAP", "AP50", "AP75", "student_mAP")
     plain_types = tuple({name for kind in kinds() for name in kind.plain_types})
-    adopted_data_settings = ("fold", "tiling")
     finds_boxes = True
 
     def screen(self, model_settings: dict[str, Any]) -> None:
         for settings in (model_settings.get("detector"), *(model_settings.get("other_detectors") or {}).values()):
             if settings:
                 kind_of(settings).screen(settings)
+
+    def migrate(self, meta: Meta) -> None:
+        """Format 1 gave RGB to a stock preprocessor, which takes BGR, so its network learnt the other order."""
+        detector = meta.config["model"]["detector"]
+        if meta.stored_version == 1 and detector.get("backbone", {}).get("type") != "TimmBackbone":
+            colours = detector.setdefault("data_preprocessor", {"type": "mmdet.DetDataPreprocessor"})
+            colours["bgr_to_rgb"] = not (colours.pop("rgb_to_bgr", False) or colours.get("bgr_to_rgb"))
 
     def open_foreign(self, name: str) -> Checkpoint | None:
         if (foreign := open_foreign(name)) is None:

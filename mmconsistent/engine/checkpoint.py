@@ -138,6 +138,7 @@ def screen_settings(meta: Meta, path: Path) -> None:
     task = find_task(meta.task)
     try:
         task.screen(meta.config["model"])
+        task.migrate(meta)
         for part in nested_dicts(meta.config["model"]):
             name = part.get("type")
             is_known = name in task.plain_types or is_registered(TASK_UTILS, name) or is_registered(MODELS, name)

@@ -22,6 +22,11 @@ _GLOO_FAILURE = re.compile(r"gloo/transport|by peer|Broken pipe|Connection close
 _FIX_TORCH = "Install a build of torch that suits the GPU and its driver."
 
 
+def cpu_has_bfloat16() -> bool:
+    """In hardware, where it about halves the time of a frozen network. Elsewhere it is far slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 

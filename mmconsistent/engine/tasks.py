@@ -36,6 +36,9 @@ class Task:
     def screen(self, model_settings: dict[str, Any]) -> None:
         """Refuse or drop, in place, the settings in a checkpoint that would run code or read other files."""
 
+    def migrate(self, meta: "Meta") -> None:
+        """Change, in place, the settings of an earlier ``stored_version`` so that they mean today what they did."""
+
     def check_start(self, earlier: "Meta") -> None:
         if earlier.task not in (self.name, *self.starts_from):
             raise UserError(f"The earlier model is a {earlier.task} model. Use --backbone for its backbone.")

@@ -27,13 +27,21 @@ def headline_scores(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def summary(metrics: Mapping[str, Any]) -> list[str]:
-    """The model in best.pth, and then whether the unlabelled images helped, if that was tested."""
+    """The model in best.pth, whether the unlabelled images helped, if that was tested, and what fast.pth costs."""
     delivered, names = _delivered(metrics), headline_scores(metrics)
     scores = [_score(name, delivered, metrics.get("main_score")) for name in names if name in delivered]
     trained = _TRAINED.get(metrics.get("comparison", {}).get("best"), "")
     step = f" from step {delivered['step']:,} of {metrics['steps']:,}" if "step" in delivered else ""
     first = f"best.pth is the model{step}{trained}{': ' if scores else ''}{', '.join(scores)}."
-    return [first, *([metrics["verdict"]] if "verdict" in metrics else [])]
+    costs = [
+        f"{name} scores {100 * model['mAP']:.1f} mAP, at {1000 * model['seconds_an_image']:,.0f} ms an image"
+        for name, model in metrics.get("models", {}).items()
+    ]
+    return [
+        first,
+        *([metrics["verdict"]] if "verdict" in metrics else []),
+        *(["; ".join(costs) + "."] if costs else []),
+    ]
 
 
 def _delivered(metrics: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -26,16 +26,28 @@ SETTLING = 0.1  # of the steps with the unlabelled loss; until then the moving a
 def labeled_only(recipe: Config) -> Config:
     """The same split, steps, labelled batches and EMA, in a sub-folder of the run."""
     baseline = copy.deepcopy(recipe)
-    for part in (baseline, *(baseline.get("stages") or {}).values()):
-        if "unlabeled" in part.get("batches", {}):
-            part["batches"]["unlabeled"] = 0
-        if part is baseline or "unlabeled" in part.get("model", {}):
-            part["model"]["unlabeled"] = {**(part["model"].get("unlabeled") or {}), "weight": 0.0}
+    drop_unlabeled(baseline)
     baseline.work_dir = str(Path(recipe.work_dir, BASELINE_FOLDER))
     return baseline
 
 
-def train_and_compare(recipe: Config) -> None:
+def drop_unlabeled(recipe: Config) -> None:
+    """Stages whose student is never scored go too, since it was trained only to teach."""
+    stages = recipe.get("stages") or {}
+    students = {name: stage.get("model", {}).get("student", MAIN) for name, stage in stages.items()}
+    scored = {MAIN, *(students[name] for name, stage in stages.items() if stage.get("evaluate", True))}
+    for name, student in students.items():
+        if student not in scored:
+            del stages[name]
+            recipe.model.other_detectors.pop(student, None)
+    for part in (recipe, *stages.values()):
+        if "unlabeled" in part.get("batches", {}):
+            part["batches"]["unlabeled"] = 0
+        if part is recipe or "unlabeled" in part.get("model", {}):
+            part["model"]["unlabeled"] = {**(part["model"].get("unlabeled") or {}), "weight": 0.0}
+
+
+def train_and_compare(recipe: Config) -> StepRunner:
     """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model.
 
     A model from before the unlabelled loss is a labelled-only model. So it cannot stand for the run with unlabelled
@@ -45,8 +57,8 @@ def train_and_compare(recipe: Config) -> None:
     runner.register_hook(_ForgetUntaughtBest())
     runner.train()
     if (taught_after := _taught_after(runner)) is None or runner.iter <= taught_after:
-        _publish(runner.folder, {"verdict": "The run ended before the unlabelled loss began, so nothing is compared."})
-        return
+        publish(runner.folder, {"verdict": "The run ended before the unlabelled loss began, so nothing is compared."})
+        return runner
     baseline = StepRunner(labeled_only(recipe), data=runner.data)
     baseline.train()
 
@@ -61,6 +73,7 @@ def train_and_compare(recipe: Config) -> None:
     barrier()  # every rank has read the files that are about to be replaced
     _deliver(runner.folder, *models, difference)
     barrier()
+    return runner
 
 
 def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) -> str:
@@ -119,11 +132,11 @@ def _deliver(folder: RunFolder, own: Checkpoint, baseline: Checkpoint, differenc
         "best": "with_unlabeled" if own_wins else "labeled_only",
     }
     best = {"step": own.meta.step, "score": scores[0]}
-    _publish(folder, {"best": best, "verdict": verdict(*scores, difference), "comparison": comparison})
+    publish(folder, {"best": best, "verdict": verdict(*scores, difference), "comparison": comparison})
 
 
 @master_only
-def _publish(folder: RunFolder, results: dict[str, Any]) -> None:
+def publish(folder: RunFolder, results: dict[str, Any]) -> None:
     metrics = read_metrics(folder.path) | results | {"delivered": folder.delivered()}
     folder.write_text(METRICS_FILE, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
     write_report([folder.path])

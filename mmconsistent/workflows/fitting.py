@@ -17,7 +17,7 @@ from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.workflows.fit_data import FitData
-from mmconsistent.workflows.planning import PLANS, adopt_network, continued, default_size, plan
+from mmconsistent.workflows.planning import PLANS, continued, default_size, plan
 from mmconsistent.workflows.time_budget import steps_within
 
 
@@ -32,6 +32,7 @@ def fit(
     images: StrPath | None = None,
     missing_labels: str = "auto",
     size: str | None = None,
+    config: StrPath | None = None,
     hours: float | None = None,
     compare: bool = True,
     data_root: StrPath | None = None,
@@ -67,9 +68,7 @@ def fit(
         planned = continued(saved.meta.config, data)
     else:
         data.check(work_dir)
-        planned = plan(size, data, train_options.get("init"))
-        if train_options.get("init") and not train_options.get("detector"):
-            adopt_network(planned, train_options["init"])
+        planned = plan(size, data, train_options, config)
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
     runs = [recipe]
@@ -81,7 +80,12 @@ def fit(
         scale_schedule(recipe, steps_within(hours, runs, started))
         apply_cfg_options(recipe, cfg_options or {})
     if len(runs) > 1:
-        comparison.train_and_compare(recipe)
+        runner = comparison.train_and_compare(recipe)
     else:
-        StepRunner(recipe).train()
+        runner = StepRunner(recipe)
+        runner.train()
+    if recipe.model.get("other_detectors"):
+        from mmconsistent.workflows.fast_model import deliver_fast_model
+
+        deliver_fast_model(runner)
     return read_metrics(work_dir)

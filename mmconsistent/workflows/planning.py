@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,11 @@ from mmconsistent.data.images import StrPath
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.opening import open_model
-from mmconsistent.engine.scaling import scale_schedule
+from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
 from mmconsistent.workflows.fit_data import PATH_SETTINGS, FitData
 
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
-SMALL_GPU_BYTES = 14 * 2**30
 
 
 class Plan(NamedTuple):
@@ -26,10 +26,13 @@ class Plan(NamedTuple):
     least_steps: int
     most_steps: int
 
+    def steps(self, images: int, batch_size: int) -> int:
+        return int(np.clip(round(self.epochs * images / batch_size, -2), self.least_steps, self.most_steps))
+
 
 PLANS = {
-    ("detection", "tiny"): Plan("consistent_teacher_tiny", 100, 2000, 3000),
-    ("detection", "base"): Plan("consistent_teacher_base", 300, 4000, 40_000),
+    ("detection", "tiny"): Plan("few_labels_tiny", 50, 2600, 4000),
+    ("detection", "base"): Plan("few_labels_base", 300, 6000, 40_000),
     ("classification", "tiny"): Plan("cassava_supcon_tiny", 5, 100, 600),
     ("classification", "base"): Plan("cassava_supcon", 20, 300, 20_000),
 }
@@ -39,25 +42,27 @@ def default_size() -> str:
     return "base" if torch.cuda.is_available() else "tiny"
 
 
-def plan(size: str, data: FitData, init: StrPath | None = None) -> Config:
-    """``init`` is the model that the run starts from, which bears on the split."""
+def plan(size: str, data: FitData, options: Mapping[str, Any], config: StrPath | None = None) -> Config:
+    """``options`` are those of ``load_recipe``, which is still to come. ``config`` replaces the size's recipe."""
     chosen = PLANS[data.task, size]
-    recipe = read_config(chosen.recipe)
-    recipe.data.update(data.settings())
-    if init:
-        recipe.load_from = str(init)
-    (_adjust_detection if data.task == "detection" else _adjust_classification)(recipe, chosen)
+    recipe = read_config(config or chosen.recipe)
+    if task_of(recipe.model).finds_boxes != (data.task == "detection"):
+        raise UserError(f"--config {config} is not a {data.task} recipe.")
+    recipe.data = {key: value for key, value in recipe.data.items() if key not in PATH_SETTINGS} | data.settings()
+    earlier = None
+    if init := options.get("init"):
+        recipe.load_from = str(init)  # it bears on the split
+        with suppress(UserError):  # bare weights name no network; the runner loads them, or says why not
+            earlier = None if options.get("detector") else open_model(str(init)).meta.config
+    if data.task == "detection":
+        from mmconsistent.workflows.planning_detection import adjust_detection  # only this needs MMDetection
+
+        adjust_detection(recipe, None if config else chosen, earlier, options)
+    else:
+        _adjust_classification(recipe, chosen)
+        if earlier and "backbone" in earlier["model"]:
+            recipe.model.update({key: earlier["model"].get(key) for key in ("backbone", "grid_pooling", "head")})
     return recipe
-
-
-def _adjust_detection(recipe: Config, plan: Plan) -> None:
-    recipe.data.percent = 100
-    data: Any = training_data(recipe)
-    if not len(data.unlabeled.paths):
-        recipe.batches.unlabeled, recipe.model.unlabeled.weight = 0, 0.0
-    if torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < SMALL_GPU_BYTES:
-        recipe.batches.micro_batches *= 2
-    scale_schedule(recipe, _steps(plan, len(data.labeled), recipe.batches.labeled))
 
 
 def _adjust_classification(recipe: Config, plan: Plan) -> None:
@@ -75,7 +80,7 @@ def _adjust_classification(recipe: Config, plan: Plan) -> None:
 
     *image_stages, classifier = recipe.stages.values()
     classifier.epochs = max(classifier.epochs, LEAST_CLASSIFIER_STEPS // max(1, count // classifier.batches.batch_size))
-    epochs = _steps(plan, count, batch_size) / max(1, count // batch_size)
+    epochs = plan.steps(count, batch_size) / max(1, count // batch_size)
     factor = epochs / sum(stage.epochs for stage in image_stages)
     for stage in image_stages:
         stage.epochs = round(stage.epochs * factor, 2)
@@ -86,19 +91,3 @@ def continued(settings: Mapping[str, Any], data: FitData) -> Config:
     paths = {key: value for key, value in data.settings().items() if key in PATH_SETTINGS}
     kept = {key: value for key, value in settings["data"].items() if key in paths or key not in PATH_SETTINGS}
     return Config({**settings, "data": kept | paths})
-
-
-def adopt_network(recipe: Config, earlier: StrPath) -> None:
-    """Give the recipe the network of the model that it starts from, whichever recipe made that."""
-    try:
-        model = open_model(str(earlier)).meta.config["model"]
-    except UserError:  # bare weights name no network; the runner loads them into the recipe's, or says why not
-        return
-    if "detector" in model and "detector" in recipe.model:
-        recipe.model.detector = model["detector"]
-    elif "backbone" in model and "backbone" in recipe.model:
-        recipe.model.update({key: model.get(key) for key in ("backbone", "grid_pooling", "head")})
-
-
-def _steps(plan: Plan, images: int, batch_size: int) -> int:
-    return int(np.clip(round(plan.epochs * images / batch_size, -2), plan.least_steps, plan.most_steps))

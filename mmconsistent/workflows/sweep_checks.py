@@ -62,11 +62,10 @@ def _has_same_data(recipe: Config, stored: StoredSplit | None) -> bool:
 
 
 def _in_todays_terms(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """Runs with checkpoints of format 1 gave the teacher's decay to its hook, and had no choice of a box limit."""
+    """Runs with checkpoints of format 1 gave the teacher's decay to its hook."""
     for hook in then.get("custom_hooks", []):
         if hook.get("type") == "EMATeacherHook" and "decay" in hook and hook not in now.get("custom_hooks", []):
             then["model"]["ema_decay"] = hook.pop("decay")
-    then["model"].setdefault("box_limit_from_data", now["model"].get("box_limit_from_data"))
     return then
 
 

@@ -8,7 +8,6 @@ import torch
 
 from mmconsistent.detection.detectors.base import Weights
 from mmconsistent.detection.detectors.kinds import build_detector, choose_detector
-from mmconsistent.detection.detectors.mmdetection.choosing import SHIPPED as CONFIGS
 from mmconsistent.engine.checkpoint import Meta, screen_settings
 from mmconsistent.engine.config import plain
 from mmconsistent.errors import UserError
@@ -115,7 +114,7 @@ def test_classes_of_the_same_name_keep_their_rows(name, key, shape, first):
 def test_a_config_is_found_by_name_or_path(name, tmp_path):
     if name == "FILE":
         name = tmp_path / "mine.py"
-        name.write_text(f"_base_ = {str(CONFIGS / 'retinanet/retinanet_r18_fpn_1x_coco.py')!r}")
+        name.write_text("_base_ = 'mmdet::retinanet/retinanet_r18_fpn_1x_coco.py'")
     assert load_recipe("demo", detector=name).model.detector.backbone.depth == 18
 
 

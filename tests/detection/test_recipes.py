@@ -14,10 +14,11 @@ from mmconsistent.data.writers import write_detections
 from mmconsistent.engine.config import plain_settings, read_config, shipped_configs
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.updater import Updater
 from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.detection.stock import shrink
-from tests.helpers import finish, quick_arguments, quick_runner, start
+from tests.helpers import finish, quick_arguments, quick_runner, small_and_offline, start
 
 DETECTION_CONFIGS = [
     name
@@ -55,7 +56,7 @@ def benchmark_root(scenes, tmp_path_factory):
 @pytest.mark.parametrize("name", DETECTION_CONFIGS)
 def test_every_detection_config_takes_a_training_step(name, benchmark_root, tmp_path):
     recipe = load_recipe(name, data_root=benchmark_root, work_dir=tmp_path, max_iters=1, image_size=64)
-    recipe.model.detector.backbone.weights = None
+    small_and_offline(recipe)
     batches = recipe.batches
     parts = batches.pop("micro_batches", 1)  # one device's share is enough
     batches.update(labeled=batches.labeled // parts, unlabeled=batches.unlabeled // parts)
@@ -80,6 +81,33 @@ def test_the_recipes_for_stock_detectors_take_a_training_step(name, benchmark_ro
     values = read_history(tmp_path)[0]["train"]
     assert values["pseudo_boxes_per_image"] > 0
     assert 0 < values["grad_norm"] < math.inf
+
+
+def test_fits_recipe_for_gpus_takes_a_step_in_each_stage(scenes, tmp_path):
+    settings = {"data.percent": 50, "model.pseudo_filter.threshold": 0.0, "evaluator.probe_images": 0}
+    recipe = load_recipe("few_labels_base", data_root=scenes, work_dir=tmp_path, max_iters=3, image_size=64)
+    recipe.model.other_detectors.vit.test_cfg.score_thr = 0.001
+    model = StepRunner(load_recipe(small_and_offline(recipe), cfg_options=settings)).train()
+    logged = [record["train"] for record in read_history(tmp_path) if "train" in record]
+    assert [values.get("pseudo_boxes_per_image", 0) > 0 for values in logged] == [False, True, True]
+    assert model.students == ["vit", "main", "vit"]
+
+
+def test_a_vit_backbone_brings_a_pyramid_and_layer_wise_rates(scenes, tmp_path):
+    options = {"data_root": scenes, "work_dir": tmp_path, "backbone": "vit_small_patch14_dinov2.lvd142m"}
+    recipe = small_and_offline(load_recipe("consistent_teacher_coco10", **options))
+    model = build(MODELS, recipe.model, classes="ab")
+    levels = model.student.extract_feat(torch.zeros(1, 3, 128, 256))
+    assert [level.shape[1:] for level in levels] == [
+        (256, 128 // stride, 256 // stride) for stride in (8, 16, 32, 64, 128)
+    ]
+    updater = Updater(model, **recipe.optim_wrapper)
+    factors = {
+        parameter: group["lr_factor"] for group in updater.optimizer.param_groups for parameter in group["params"]
+    }
+    blocks = model.student.backbone.model.blocks
+    assert [factors[block.mlp.fc1.weight] for block in blocks] == pytest.approx([0.8**3, 0.8**2, 0.8])
+    assert (type(updater.optimizer).__name__, factors[model.student.bbox_head.cls_out.bias]) == ("AdamW", 1)
 
 
 def test_the_papers_recipe_is_as_published():

@@ -10,7 +10,10 @@ import torch
 from mmconsistent.backbones.layouts import FORMAT_VERSION as BACKBONE_VERSION
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_detection
-from mmconsistent.engine.checkpoint import FORMAT_VERSION, load_checkpoint, save_checkpoint
+from mmconsistent.detection.detectors.kinds import build_detector
+from mmconsistent.detection.detectors.mmdetection import shipped_model
+from mmconsistent.engine.checkpoint import FORMAT_VERSION, Checkpoint, Meta, load_checkpoint, save_checkpoint
+from mmconsistent.engine.config import plain
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.formats.make_sample import outputs
 
@@ -61,3 +64,13 @@ def test_run_folders_report_and_train_on(run, sample):
     )
     assert read_history(sample / run)[: len(history)] == history
     assert read_metrics(sample / run)["steps"] == 2 + len(longer)
+
+
+@pytest.mark.parametrize(("version", "red_channel"), [(1, 2), (2, 0)])
+def test_a_stock_backbone_keeps_the_colour_order_that_it_was_trained_on(version, red_channel, tmp_path):
+    settings = shipped_model("retinanet_r18_fpn_1x_coco")
+    config = {"model": plain({"type": "ConsistentTeacher", "detector": settings})}
+    stored = Checkpoint(Meta("detection", ("a",), config), {}).as_stored() | {"format_version": version}
+    torch.save(stored, tmp_path / "stored.pth")
+    detector = build_detector(load_checkpoint(tmp_path / "stored.pth").meta.config["model"]["detector"], ["a"])
+    assert detector.input_format.normalise(torch.tensor([255.0, 0, 0]).view(3, 1, 1)).argmax() == red_channel

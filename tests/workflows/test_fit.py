@@ -15,19 +15,27 @@ from mmconsistent.data.writers import write_detections
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
 from mmconsistent.detection.scoring.significance import Difference
 from mmconsistent.engine.checkpoint import load_checkpoint
-from mmconsistent.engine.config import read_config
+from mmconsistent.engine.config import config_text, plain, read_config
 from mmconsistent.engine.interfaces import Evaluation
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.stages import total_steps
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.reports.summary import summary
-from mmconsistent.workflows import comparison, demo, time_budget
+from mmconsistent.workflows import comparison, demo, fitting, time_budget
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import PLANS, plan
-from tests.helpers import assert_same_weights, quick_recipe
+from tests.helpers import assert_same_weights, offline_recipe, quick_recipe, quick_runner
 
-OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny", "cfg_options": {"model.detector.backbone.weights": None}}
+OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny"}
 NAMES = ["<script>alert(1)</script>", "=cmd()", "{{ fileDirname }}", "$x^$", "_é猫", *"56789"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def offline():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fitting, "load_recipe", offline_recipe)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +99,7 @@ def test_fit_takes_over_an_earlier_models_network_and_finds_validation_images(de
         shutil.copy(scenes / f"annotations/instances_{split}.json", tmp_path / f"{split[0]}.json")
     paths = {"val": tmp_path / "v.json", "images": tmp_path / "pictures", "work_dir": tmp_path / "run"}
     metrics = mmconsistent.fit(
-        "detection", tmp_path / "t.json", **paths, init=detection_run, size="tiny", max_iters=1, image_size=64
+        "detection", tmp_path / "t.json", **paths, init=detection_run, size="tiny", max_iters=3, image_size=64
     )
     assert "5 validation images" in metrics["data"]
     assert read_config(tmp_path / "run/config.py").model.detector.bbox_head.anchor_scale == 3
@@ -144,9 +152,69 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["contact-sheet.jpg"]
 
 
-def test_the_plan_follows_the_data(scenes):
-    recipe = plan("tiny", FitData("detection", [scenes]))
-    assert (recipe.train_cfg.max_iters, recipe.model.unlabeled.start_step, recipe.batches.unlabeled) == (2000, 800, 0)
+def test_without_unlabelled_images_no_stage_asks_for_them(scenes):
+    recipe = plan("tiny", FitData("detection", [scenes]), {})
+    assert (total_steps(recipe), recipe.model.unlabeled.weight, recipe.batches.unlabeled) == (2600, 0, 0)
+    assert recipe.stages.main.batches.unlabeled == 0
+
+
+@pytest.mark.parametrize(
+    ("photo", "side", "options", "expected"),
+    [
+        ((640, 480), 200, {}, (256, 1)),
+        ((640, 480), 56, {}, (320, 1)),
+        ((640, 480), 30, {}, (384, 1)),
+        ((400, 300), 8, {}, (384, 1)),  # it has no more pixels to show
+        ((4000, 3000), 22, {}, (384, 10.42)),
+        ((4000, 3000), 112, {}, (384, 2.6)),
+        ((4000, 3000), 112, {"image_size": 1024}, (1024, 1)),
+    ],
+)
+def test_the_smallest_class_sets_the_image_size_and_the_tiles(photo, side, options, expected, tmp_path):
+    for name in ("train", "val"):
+        Image.new("L", photo, 40 * len(name)).save(tmp_path / f"{name}.png")
+        rows = [f"{name}.png,{label},0,0,{size},{size}" for label, size in (("a", 250), ("a", 250), ("b", side))]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
+    recipe = plan("tiny", FitData("detection", [tmp_path / "train.csv"], val=[tmp_path / "val.csv"]), options)
+    assert (recipe.data.image_size, recipe.data.tiling) == expected
+    assert recipe.batches.views.long_side == expected[0]
+
+
+def test_fast_is_the_small_detector_alone_with_its_own_score(fitted):
+    root, metrics = fitted
+    fast = load_checkpoint(root / "run/fast.pth")
+    assert not any(key.startswith("others.") for key in fast.weights)
+    assert fast.meta.details["scored_detector"] == "main"
+    assert metrics["models"]["best.pth"]["mAP"] == metrics["delivered"]["mAP"]
+    assert metrics["models"]["fast.pth"]["mAP"] == fast.meta.scores["mAP"]
+    assert "fast.pth scores" in (root / "run/report.html").read_text()
+    assert "any batch and image size" in mmconsistent.export(root / "run/fast.pth", "onnx", root / "fast.onnx")
+
+
+def test_a_users_detector_joins_the_teachers_and_is_delivered(scenes, detection_run, tmp_path):
+    own = plain(read_config(detection_run / "config.py").model.detector)
+    settings = {"model": own, "optim_wrapper": {"optimizer": {"type": "AdamW", "lr": 1e-3}}}
+    (tmp_path / "own.py").write_text(config_text(settings))
+    options = {"work_dir": tmp_path / "run", "detector": tmp_path / "own.py", "unlabeled": scenes / "train", **OFFLINE}
+    labels = read_detection(scenes).subset(range(12))
+    write_detections(labels, None, tmp_path / "some.json", "coco", input_root=scenes)
+    mmconsistent.fit("detection", tmp_path / "some.json", val=scenes / "annotations/instances_val.json", **options)
+    assert load_checkpoint(tmp_path / "run/step_3.pth").meta.facts["students"] == ["vit", "tuned", "main"]
+    assert load_checkpoint(tmp_path / "run/labeled_only").meta.facts["students"] == ["main"]
+    assert load_checkpoint(tmp_path / "run").meta.details["scored_detector"] == "main"
+    stages = read_config(tmp_path / "run/config.py").stages
+    assert stages.vit.optim_wrapper.optimizer.lr == 3e-3
+    assert "optim_wrapper" not in stages.tuned
+
+
+def test_a_tiled_run_trains_scores_and_predicts_alike(scenes, tmp_path):
+    runner = quick_runner(scenes, tmp_path, {"data.tiling": 2, "evaluator.probe_images": 2}, image_size=48)
+    runner.train()
+    model, path = mmconsistent.load(tmp_path, threshold=0), runner.data.val.paths[0]
+    assert len(model.predictor.read(path)) == 10
+    scored = runner.evaluator.detections
+    assert mmconsistent.predict(model, path)[0].boxes == pytest.approx(scored[scored[:, 0] == 0, 1:5], abs=1e-3)
+    assert "tiles" in mmconsistent.export(tmp_path, "detector", tmp_path / "plain.pth")
 
 
 def test_a_time_budget_sets_the_steps(scenes, tmp_path, monkeypatch):

@@ -19,7 +19,6 @@ from mmconsistent.errors import UserError
 from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.training import evaluate
-from mmconsistent.workflows.planning import PLANS
 from tests.data.footage import landscape, saved
 from tests.data.samples import write
 
@@ -40,10 +39,9 @@ def joined(tmp_path_factory):
     for name, seed in (("U", 40), ("V", 41)):
         saved(root / "data" / name, [landscape(seed)])
     command = (
-        "fit detection --labeled A --labeled B --unlabeled U --unlabeled V --size tiny --max-iters 2 --image-size 64"
+        "fit detection --labeled A --labeled B --unlabeled U --unlabeled V --config demo --max-iters 2 --image-size 64"
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(PLANS, ("detection", "tiny"), PLANS["detection", "tiny"]._replace(recipe="demo"))
         for module, name in ((reading, "read_yolo"), (duplicates, "nearest"), (likeness, "_links")):
             work = getattr(module, name)
             patch.setattr(module, name, lambda *args, name=name, work=work: calls.update([name]) or work(*args))

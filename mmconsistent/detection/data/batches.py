@@ -12,7 +12,7 @@ from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
-from mmconsistent.engine.units import SettingsOf
+from mmconsistent.engine.units import SettingsOf, Steps
 from mmconsistent.engine.unreadable import read_or_replace
 from mmconsistent.errors import UserError
 
@@ -46,7 +46,7 @@ class DetectionBatches(BatchSource):
         strong_view: ViewSettings,
         micro_batches: int = 1,
         shared_size: bool = False,
-        labeled_views: int | None = None,
+        labeled_views: Steps | None = None,
     ) -> None:
         if micro_batches < 1 or labeled < 1 or unlabeled < 0 or labeled % micro_batches or unlabeled % micro_batches:
             raise UserError(

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.inference.predictor import DetectorPredictor
 from mmconsistent.engine.checkpoint import Checkpoint
 from mmconsistent.errors import UserError
@@ -14,7 +15,9 @@ def export_native(checkpoint: Checkpoint, out: Path) -> str:
             f"This detector is written to a {f'{suffix} file' if suffix else 'folder'}, not to '{out.name}'."
         )
     predictor.detector.network.cpu()
-    return f"Wrote {' and '.join(map(str, predictor.detector.export(out, predictor.framing)))}."
+    return f"Wrote {' and '.join(map(str, predictor.detector.export(out, predictor.framing)))}." + _tile_advice(
+        predictor.framing
+    )
 
 
 def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
@@ -28,6 +31,18 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
         "thresholds": predictor.thresholds.tolist(),
         "long_side": framing.image_size,
         "short_side": framing.short_side or framing.image_size,
+        "tiling": framing.tiling,
         "pixel_range": framing.pixel_range,
     }
-    return write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)
+    return write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable) + _tile_advice(
+        framing
+    )
+
+
+def _tile_advice(framing: Framing) -> str:
+    if framing.tiling == 1:
+        return ""
+    return (
+        f" It was trained on tiles, and will miss objects in a whole photo: give it overlapping tiles whose side is "
+        f"1/{framing.tiling:g} of the photo's long side, as `predict` does."
+    )

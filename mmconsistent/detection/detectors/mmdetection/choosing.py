@@ -56,11 +56,6 @@ def read_stock_config(path: Path) -> Config:
     except ConfigParsingError as error:
         raise UserError(f"Cannot read {path}, which imports its parts. Take a config that names them.") from error
     except (ImportError, FileNotFoundError) as error:
-        if getattr(error, "name", None) == "pkg_resources":
-            raise UserError(
-                f"MMEngine finds the base 'mmdet::...' of {path} through pkg_resources. Run "
-                f"`pip install 'setuptools<81'`, or give the base as a path below {SHIPPED}."
-            ) from error
         raise UserError(f"Cannot read the config {path}: {error.__context__ or error}") from error
 
 

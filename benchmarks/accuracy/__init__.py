@@ -1,0 +1,1 @@
+"""`fit detection` against a fine-tuned YOLO, on the same few labels."""

@@ -1,0 +1,47 @@
+# What `fit detection` trains. A DINOv2 detector learns the labels and teaches a small detector; then it learns the
+# unlabelled images itself. --data-root is a data set in any format.
+runner_type = "StepRunner"
+custom_imports = dict(imports=["mmconsistent.detection"])
+seed = 0
+
+data = dict(type="DetectionData", root="data/detection", percent=5, fold=1, image_size=384)
+
+_colours = ("identity", "autocontrast", "saturation", "contrast", "brightness", "sharpness")
+batches = dict(
+    type="DetectionBatches",
+    labeled=4,
+    unlabeled=4,
+    views=dict(long_side=384, short_side=(384, 384), min_visible=0.3),
+    labeled_view=dict(colour=_colours, warps=("zoom",)),
+    weak_view=dict(flip=0.0),
+    strong_view=dict(colour=_colours, warps=("zoom",)),
+)
+
+_head = dict(type="PointHead", feat_channels=48, stacked_convs=1, tower_std=0.05, norm_groups=8, strides=(8, 16, 32))
+_test_cfg = dict(nms_pre=300, score_thr=0.02, nms=dict(type="nms", iou_threshold=0.6), max_per_img=100)
+model = dict(
+    type="ConsistentTeacher",
+    detector=dict(
+        type="SingleStageDetector",
+        backbone=dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", frozen_stages=4),
+        neck=dict(type="FPN", out_channels=48, num_outs=3),
+        bbox_head=dict(_head),
+        test_cfg=dict(_test_cfg),
+    ),
+    other_detectors=dict(vit=dict(type="SingleStageDetector", bbox_head=dict(_head), test_cfg=dict(_test_cfg))),
+    # This head's score estimates how well a box fits, so one threshold serves however many objects the pool holds.
+    pseudo_filter=dict(type="FixedThreshold", threshold=0.3),
+    unlabeled=dict(weight=1.0),
+    ignore_above=0.5,
+    ema_decay=0.99,
+)
+custom_hooks = [dict(type="EMATeacherHook")]  # the model adds it if this list does not
+
+optim_wrapper = dict(
+    optimizer=dict(type="AdamW", lr=3e-3, weight_decay=0.05, fused=True),
+    lr_factors=dict(backbone=0.15),  # where it is not frozen
+    decay_norms_and_biases=False,
+    max_grad_norm=10,
+)
+lr_schedule = dict(warmup_steps=50, cosine_floor=0.1)
+evaluator = dict(type="DetectionEvaluator", probe_images=100)

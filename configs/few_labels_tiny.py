@@ -1,0 +1,29 @@
+# For CPUs. DINOv2 stays frozen and sees few different views, so that its maps are computed once and stored.
+_base_ = "_base_/few_labels.py"
+
+_vit = dict(type="TimmBackbone", name="vit_small_patch14_dinov2.lvd142m")
+_edges = dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", strides=(4, 8))
+model = dict(
+    other_detectors=dict(
+        vit=dict(
+            backbone=dict(type="FrozenBackbones", backbones=[_vit, _edges]),
+            neck=dict(type="ViTPyramid", out_channels=64, width=128, blocks=3, dropout=0.2, detail_strides=(4, 8)),
+        )
+    )
+)
+
+_both = [dict(type="MovingAverageTeacher"), dict(type="FrozenTeacher", student="main")]
+stages = dict(
+    vit=dict(
+        steps=600, model=dict(student="vit", unlabeled=dict(weight=0.0)), batches=dict(unlabeled=0, labeled_views=600)
+    ),
+    main=dict(
+        steps=1500, model=dict(teacher=dict(type="FrozenTeacher", student="vit")), batches=dict(labeled=2, unlabeled=6)
+    ),
+    vit_again=dict(
+        steps=500,
+        model=dict(student="vit", teacher=dict(type="FusedTeacher", teachers=_both)),
+        batches=dict(labeled=2, labeled_views=600, strong_view=dict(flip=0.0, colour=False, warps=())),
+    ),
+)
+train_cfg = dict(val_interval=1500, checkpoint_interval=300)

@@ -1,0 +1,70 @@
+"""Adjusting a detection recipe to a user's data, hardware and detector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from mmconsistent.detection.data.framing import Framing
+from mmconsistent.detection.data.sizing import size_for_objects
+from mmconsistent.detection.swapping import adopt_detectors, is_our_own
+from mmconsistent.engine.distributed import cpu_has_bfloat16
+from mmconsistent.engine.earlier_run import training_data
+from mmconsistent.engine.scaling import scale_schedule, scale_sizes
+from mmconsistent.workflows.comparison import drop_unlabeled
+from mmconsistent.workflows.planning import Plan
+
+SMALL_GPU_BYTES = 14 * 2**30
+LEAST_SIZE_SHARE = 2 / 3  # of the recipe's image size, for a set whose objects are all large
+
+
+def adjust_detection(
+    recipe: Config, plan: Plan | None, earlier: Mapping[str, Any] | None, options: Mapping[str, Any]
+) -> None:
+    """``earlier`` is the config of the model that the run starts from. Without a ``plan``, size and length stay."""
+    recipe.data.percent = 100
+    data: Any = training_data(recipe)
+    earlier = earlier if earlier and "detector" in earlier["model"] else None  # the runner refuses any other
+    if plan:
+        most = options.get("image_size") or recipe.data.image_size
+        size, tiling = size_for_objects(data.labeled, options.get("image_size") or round(LEAST_SIZE_SHARE * most), most)
+        if earlier and is_our_own(earlier["model"]["detector"]) and "tiling" in earlier["data"]:
+            size, tiling = earlier["data"]["image_size"], earlier["data"]["tiling"]  # its objects keep their size
+        scale_sizes(recipe, size)
+        recipe.data.tiling = tiling
+        framing = Framing(size, tiling=tiling)
+        tiles = sum(len(framing.tiles(sides)) for sides in data.labeled.sizes.tolist())
+        recipe.evaluator.probe_images = recipe.evaluator.probe_images * len(data.labeled) // tiles
+        scale_schedule(recipe, plan.steps(tiles, recipe.batches.labeled))
+        if options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
+            _let_the_detector_teach(recipe)
+        elif cpu_has_bfloat16() and not torch.cuda.is_available():
+            recipe.stages.main.optim_wrapper = {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
+    if earlier:
+        adopt_detectors(recipe, earlier)
+    if not len(data.unlabeled.paths):
+        drop_unlabeled(recipe)
+    if torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < SMALL_GPU_BYTES:
+        recipe.batches.micro_batches = 2 * recipe.batches.get("micro_batches", 1)
+
+
+def _let_the_detector_teach(recipe: Config) -> None:
+    """A user's own detector learns the labels, joins the ViT as a teacher, and then learns afresh from both.
+
+    The others are not scored, so that best.pth is the network that the user deploys.
+    """
+    vit, steps = recipe.stages.vit, recipe.stages.vit.steps
+    teachers = [{"type": "FrozenTeacher", "student": name} for name in ("vit", "tuned")]
+    recipe.model.other_detectors.tuned = None
+    recipe.model.ignore_above = None  # painting out would hide much of a crowded image
+    recipe.stages = {
+        "vit": {**vit, "evaluate": False},
+        "tuned": {
+            "steps": steps,
+            "model": {"student": "tuned", "unlabeled": {"weight": 0.0}},
+            "batches": {"unlabeled": 0},
+            "evaluate": False,
+        },
+        "main": {"steps": steps, "model": {"teacher": {"type": "FusedTeacher", "teachers": teachers}}},
+    }
