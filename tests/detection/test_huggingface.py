@@ -218,6 +218,12 @@ def test_gaps_are_dropped_and_repeated_names_are_numbered(tmp_path):
     )
 
 
+def test_cocos_unused_ids_are_no_classes_even_where_they_have_names():
+    names = dict.fromkeys(range(91), "hat") | {1: "person", 90: "toothbrush"}
+    assert list(huggingface._trained_labels(names))[10:12] == [11, 13] and len(huggingface._trained_labels(names)) == 80
+    assert len(huggingface._trained_labels(names | {1: "cap"})) == 91
+
+
 def test_a_folder_starts_a_run_and_teaches_another_detector(models, scenes, tmp_path):
     other = write_model("detr", tmp_path / "other", list("9876543210"))
     runner = runner_of(models["detr"], scenes, tmp_path / "init", init=other)

@@ -39,7 +39,7 @@ from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.errors import UserError
 
 PREFIX = "hf:"
-GAP = "N/A"  # the name of a label that COCO's numbering skips
+COCO_GAPS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)  # no box has these ids, though DETR names some, such as "hat"
 NO_SCORE = -100.0  # a logit whose sigmoid is 0 in float32
 Size = tuple[int, int]  # height, width
 
@@ -116,7 +116,7 @@ class TransformersDetector(Detector):
             source = str(Path(source).expanduser().absolute())
         network, processor = _load(Path(source) if is_local else _download(source), name)
         config = json.dumps(_read_config(network.config.to_json_string(use_diff=False)))
-        names = {label: name for label, name in sorted(network.config.id2label.items()) if name != GAP}
+        names = _trained_labels(network.config.id2label)
         tensors, classes = network.state_dict(), distinct_names(names.values())
         for key, layout in _class_tensors(config).items():
             tensors[key] = tensors[key][[*names, *range(-layout.trailing, 0)]]
@@ -313,6 +313,11 @@ def _input_format(processor: Mapping[str, Any]) -> InputFormat:
     mean, std = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize") else (0, 1)
     mean, std = ((unit * torch.tensor(values, dtype=torch.float64).expand(3)).tolist() for values in (mean, std))
     return InputFormat(mean, std, size_divisor=1)
+
+
+def _trained_labels(names: Mapping[int, str]) -> dict[int, str]:
+    gaps = COCO_GAPS if (len(names), names.get(1), names.get(90)) == (91, "person", "toothbrush") else ()
+    return {label: name for label, name in sorted(names.items()) if name != "N/A" and label not in gaps}
 
 
 def _library() -> Any:
