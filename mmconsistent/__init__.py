@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mmconsistent.workflows.testing import test
 
 __all__ = ["UserError", "export", "fit", "load", "predict", "test"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _WORKFLOW_OF = {"export": "exporting", "fit": "fitting", "load": "opening", "predict": "predicting", "test": "testing"}
 

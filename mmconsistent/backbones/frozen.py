@@ -23,8 +23,8 @@ class FrozenBackbones(nn.Module):
 
     def __init__(self, backbones: Sequence[Mapping[str, Any]]) -> None:
         super().__init__()
-        self.members = nn.ModuleList(build(MODELS, settings) for settings in backbones)
-        members: list[Any] = list(self.members)
+        members = [build(MODELS, settings) for settings in backbones]
+        self.members: Any = nn.ModuleList(members)
         if not all(isinstance(member, TimmBackbone) for member in members):
             raise UserError("FrozenBackbones takes a list of TimmBackbone settings.")
         if len({(member.mean, member.std) for member in members}) != 1:

@@ -26,7 +26,7 @@ class MapStore:
 
     def get(self, image: Tensor, compute: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
         """``compute(image)`` in float16, whether or not it was stored."""
-        key = hashlib.sha256(image.permute(1, 2, 0).contiguous().numpy()).digest() + repr(image.shape).encode()
+        key = hashlib.sha256(image.permute(1, 2, 0).contiguous().numpy().data).digest() + repr(image.shape).encode()
         if key in self._spans:
             start, length = self._spans[key]
             self._file.seek(start)

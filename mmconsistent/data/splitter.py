@@ -164,7 +164,7 @@ class Splitter(Generic[Labelled]):
             missing_labels=self.missing_labels,
             notes=vars(self._notes),
             labelled={name: rows_of(part) for name, part in parts.items()},
-            unlabeled=[(path, *size) for path, size in zip(pool.paths, pool.sizes.tolist(), strict=True)],
+            unlabeled=list(zip(pool.paths, *pool.sizes.T.tolist(), strict=True)),
             trained=trained,
         )
 

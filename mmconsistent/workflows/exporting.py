@@ -13,7 +13,7 @@ from mmconsistent.errors import UserError, suggest
 
 def export(model: StrPath, format: str, out: StrPath) -> str:
     """Write any model that ``load`` opens in one of the formats. Returns a line that says what was done."""
-    out, checkpoint = Path(out), open_model(model)
+    out, checkpoint = Path(out), open_model(str(model))
     task = find_task(checkpoint.meta.task)
     exports = task.exports() | {"backbone": Export(".safetensors", _export_backbone)}
     if format not in exports:

@@ -45,7 +45,7 @@ def default_size() -> str:
 def plan(size: str, data: FitData, options: Mapping[str, Any], config: StrPath | None = None) -> Config:
     """``options`` are those of ``load_recipe``, which is still to come. ``config`` replaces the size's recipe."""
     chosen = PLANS[data.task, size]
-    recipe = read_config(config or chosen.recipe)
+    recipe = read_config(str(config or chosen.recipe))
     if task_of(recipe.model).finds_boxes != (data.task == "detection"):
         raise UserError(f"--config {config} is not a {data.task} recipe.")
     recipe.data = {key: value for key, value in recipe.data.items() if key not in PATH_SETTINGS} | data.settings()

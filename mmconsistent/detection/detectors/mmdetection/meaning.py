@@ -17,7 +17,7 @@ def check_same_stock_meaning(earlier: Mapping[str, Any], own: Mapping[str, Any],
     """Parts of another type are passed over, since their weights will not fit."""
     before, after = _meanings(earlier), _meanings(own)
     shared = [name for name in before if name in after]
-    if changes := changed_settings(*({name: each[name] for name in shared} for each in (before, after))):
+    if changes := changed_settings({name: before[name] for name in shared}, {name: after[name] for name in shared}):
         raise UserError(
             f"{source} was trained with other settings ({'; '.join(map(str, changes))}). Set them as they were, or "
             "give the config that it was trained with to --detector."
