@@ -17,6 +17,7 @@ from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError
 
 OPSET = 17
+ANTIALIAS_OPSET = 18  # only for the networks that need it, since fewer runtimes take it
 TOLERANCE = 2e-3  # of each output's largest value
 
 Axes = Mapping[str, Mapping[int, str]]
@@ -41,10 +42,10 @@ def write_onnx(
     graph.eval().requires_grad_(False)
     traced_shape, other_shape = (2, 3, side, side), (3, 3, side // 2 + 45, side + 35)
     any_size, one_size = {0: "batch", 2: "height", 3: "width"}, {0: "batch"}
-    for convert, input_axes in ((_trace, any_size), (_compile, any_size), (_trace, one_size)):
+    for input_axes in (any_size, one_size):
         shapes = [(1, *traced_shape[1:]), other_shape if input_axes is any_size else (3, *traced_shape[1:])]
         try:
-            model = convert(graph, _test_images(traced_shape), {"images": input_axes, **output_axes})
+            model = _trace(graph, _test_images(traced_shape), {"images": input_axes, **output_axes})
             onnx.checker.check_model(model)
             error = _largest_error(model, graph, shapes, pair)
         except Exception as failure:  # ONNX Runtime's errors share no base class
@@ -63,6 +64,8 @@ def write_onnx(
 
 def _trace(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
     file: Any = io.BytesIO()
+    resizes_positions = any(getattr(module, "dynamic_img_size", False) for module in graph.modules())
+    torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _antialiased_resize, ANTIALIAS_OPSET)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about values fixed by tracing; the check at another size tests for those
         names = list(axes)
@@ -73,25 +76,18 @@ def _trace(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
             input_names=names[:1],
             output_names=names[1:],
             dynamic_axes=axes,
-            opset_version=OPSET,
+            opset_version=ANTIALIAS_OPSET if resizes_positions else OPSET,
             dynamo=False,
         )
     return onnx.load_from_string(file.getvalue())
 
 
-def _compile(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
-    """torch's newer exporter. It is slower than tracing, but can resize a transformer's position table."""
-    names, shapes = list(axes), [dict.fromkeys(axes["images"], torch.export.Dim.AUTO)]
-    program: Any = torch.onnx.export(
-        graph,
-        (images,),
-        input_names=names[:1],
-        output_names=names[1:],
-        dynamic_shapes=shapes,
-        dynamo=True,
-        verbose=False,
-    )
-    return program.model_proto
+def _antialiased_resize(graph: Any, maps: Any, size: Any, *_: Any) -> Any:
+    """How timm resizes a ViT's position table, which torch's tracing exporter lacks."""
+    unset = graph.op("prim::Constant")
+    unset.setType(torch._C.OptionalType.ofTensor())
+    settings = {"mode_s": "cubic", "cubic_coeff_a_f": -0.5, "antialias_i": 1, "exclude_outside_i": 1, "axes_i": [2, 3]}
+    return graph.op("Resize", maps, unset, unset, size, **settings)
 
 
 def _largest_error(model: onnx.ModelProto, graph: nn.Module, shapes: Sequence[tuple[int, ...]], pair: Pairing) -> float:

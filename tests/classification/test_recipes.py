@@ -174,8 +174,6 @@ def test_stored_features_need_a_frozen_encoder(leaves):
     ("name", "timm_args", "grid_pooling"), [("test_resnet", None, {"channels": 8}), ("test_vit", {"depth": 1}, None)]
 )
 def test_onnx_gives_the_same_logits_at_another_batch_and_size(name, timm_args, grid_pooling, tmp_path):
-    if name == "test_vit" and torch.__version__ < "2.7":
-        pytest.skip("this torch's exporters cannot resize a position table")
     model = classifier(name, timm_args, grid_pooling=grid_pooling, head={"batch_norm": True}).eval()
     model.logit_shift.normal_()
     message = write_onnx(ClassifierGraph(model), ClassifierGraph.OUTPUT_AXES, 128, {}, tmp_path / "model.onnx")

@@ -54,8 +54,10 @@ def benchmark_root(scenes, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", DETECTION_CONFIGS)
-def test_every_detection_config_takes_a_training_step(name, benchmark_root, tmp_path):
-    recipe = load_recipe(name, data_root=benchmark_root, work_dir=tmp_path, max_iters=1, image_size=64)
+def test_every_detection_config_takes_a_training_step(name, benchmark_root, scenes, tmp_path):
+    root = benchmark_root if "coco" in name or "voc" in name else scenes
+    recipe = load_recipe(name, data_root=root, work_dir=tmp_path, max_iters=1, image_size=64)
+    recipe.data.percent = 50 if root == scenes else recipe.data.percent
     small_and_offline(recipe)
     batches = recipe.batches
     parts = batches.pop("micro_batches", 1)  # one device's share is enough

@@ -69,6 +69,7 @@ def test_run_folders_report_and_train_on(run, sample):
 @pytest.mark.parametrize(("version", "red_channel"), [(1, 2), (2, 0)])
 def test_a_stock_backbone_keeps_the_colour_order_that_it_was_trained_on(version, red_channel, tmp_path):
     settings = shipped_model("retinanet_r18_fpn_1x_coco")
+    del settings["_delete_"]
     config = {"model": plain({"type": "ConsistentTeacher", "detector": settings})}
     stored = Checkpoint(Meta("detection", ("a",), config), {}).as_stored() | {"format_version": version}
     torch.save(stored, tmp_path / "stored.pth")

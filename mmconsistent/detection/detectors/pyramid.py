@@ -56,7 +56,7 @@ class ViTPyramid(nn.Module):
 
 def _projection(in_channels: int, channels: int, stride: int, dropout: float, standardise: bool) -> nn.Module:
     return nn.Sequential(
-        nn.BatchNorm2d(in_channels, affine=False) if standardise else nn.Identity(),
+        nn.BatchNorm2d(in_channels).requires_grad_(False) if standardise else nn.Identity(),
         nn.Dropout2d(dropout),
         nn.Conv2d(in_channels, channels, stride, stride),
         nn.GroupNorm(1, channels),

@@ -34,9 +34,8 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
         "tiling": framing.tiling,
         "pixel_range": framing.pixel_range,
     }
-    return write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable) + _tile_advice(
-        framing
-    )
+    done = write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)
+    return done + _tile_advice(framing)
 
 
 def _tile_advice(framing: Framing) -> str:

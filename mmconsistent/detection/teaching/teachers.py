@@ -11,6 +11,7 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
+from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.tiles import Window
@@ -114,8 +115,9 @@ class FrozenTeacher(Teacher):
                 f"'{student}' is not such a one. {suggest(student, classroom.finished) if classroom.finished else ''}"
             )
         self.framing = framing.resized(image_size) if image_size else framing
-        self.classes = set(learner.classes) & set(self.detector.classes)
-        self._labels = np.array([learner.classes.index(c) if c in self.classes else -1 for c in self.detector.classes])
+        names = respelled(self.detector.classes, learner.classes)
+        self.classes = set(learner.classes) & set(names)
+        self._labels = np.array([learner.classes.index(name) if name in self.classes else -1 for name in names])
         self._kept: dict[Source, np.ndarray] = {}  # (K, 6) box, score and label of each image
 
     def find(self, weak: Batch) -> list[InstanceData]:
