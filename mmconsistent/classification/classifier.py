@@ -9,12 +9,12 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_range
 from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.encoder import USUAL_BLOCKS, Encoder, trained_blocks
 from mmconsistent.classification.head import ClassifierHead
 from mmconsistent.classification.losses import focal_loss, inverse_frequency_weights, prior_shift
 from mmconsistent.engine.checkpoint import load_weights
+from mmconsistent.engine.checks import check_range
 from mmconsistent.engine.class_rows import with_earlier_class_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS, call_with_settings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mmconsistent.classification.checks import check_count, check_range
+from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.idle_settings import check_idle
 
 CANNY_THRESHOLDS = (50, 150)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mmconsistent.classification.checks import check_count, check_range
 from mmconsistent.classification.corruption import long_tail, with_wrong_labels
 from mmconsistent.classification.hard_set import poorest_photos
 from mmconsistent.classification.submission import read_label_numbers
@@ -20,6 +19,7 @@ from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.splitter import Splitter
 from mmconsistent.data.stored_split import StoredSplit
+from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmconsistent.backbones import TimmBackbone
-from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.engine.checkpoint import load_weights
+from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.embedding_metrics import centroid_metrics, silhouettes, tsc_metrics
 from mmconsistent.classification.figures import confusion_figure, embedding_figure
@@ -15,6 +14,7 @@ from mmconsistent.classification.inference import map_images, probabilities_and_
 from mmconsistent.classification.scores import confusion_matrix, main_interval, overall_scores, per_class_scores
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.drawing import contact_sheet
+from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
 from mmconsistent.errors import UserError

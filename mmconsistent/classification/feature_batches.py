@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmconsistent.classification.checks import check_count, check_range
 from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.inference import encode_images, unit_rows
 from mmconsistent.classification.sampling import Sampler, make_sampler
@@ -14,6 +13,7 @@ from mmconsistent.classification.smote import smote
 from mmconsistent.classification.soft_labels import class_centroids, inverse_distance_weights
 from mmconsistent.data.class_names import relabel
 from mmconsistent.data.samplers import keyed_rng, share_of
+from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
 from mmconsistent.engine.registry import BATCHES
 from mmconsistent.errors import UserError

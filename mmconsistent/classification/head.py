@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from mmconsistent.classification.checks import check_choice, check_count, check_range
+from mmconsistent.engine.checks import check_choice, check_count, check_range
 from mmconsistent.engine.idle_settings import check_idle
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}

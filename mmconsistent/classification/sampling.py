@@ -4,8 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from mmconsistent.classification.checks import check_choice, check_range
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng
+from mmconsistent.engine.checks import check_choice, check_range
 from mmconsistent.engine.idle_settings import check_idle
 
 SAMPLINGS = ("natural", "balanced", "weighted")

@@ -8,12 +8,12 @@ import torch
 from mmengine.dist import is_main_process
 
 from mmconsistent.backbones import backbone_settings
-from mmconsistent.classification.checks import check_choice, check_count, check_range
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.classification.inference import encode_images, unit_rows
 from mmconsistent.data.class_names import relabel
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.samplers import keyed_rng
+from mmconsistent.engine.checks import check_choice, check_count, check_range
 from mmconsistent.engine.distributed import current_device, gather_lists
 
 _LARGEST_SIZE = 224  # ImageNet networks' own

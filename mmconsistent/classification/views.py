@@ -15,8 +15,8 @@ from timm.data.auto_augment import rand_augment_transform
 from torch import Tensor
 
 from mmconsistent.classification.augment import warp
-from mmconsistent.classification.checks import check_range
 from mmconsistent.classification.cutout import Cutout
+from mmconsistent.engine.checks import check_range
 from mmconsistent.engine.registry import call_with_settings
 from mmconsistent.errors import UserError
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmconsistent.classification.checks import check_choice
 from mmconsistent.classification.classifier import Classifier, fits, weights_below
 from mmconsistent.classification.encoder import USUAL_BLOCKS
 from mmconsistent.contrastive.collapse import collapse_warnings
 from mmconsistent.contrastive.method import ContrastiveMethod
 from mmconsistent.contrastive.projection import Projector
 from mmconsistent.contrastive.supcon import positive_warnings
+from mmconsistent.engine.checks import check_choice
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.errors import UserError

@@ -8,8 +8,8 @@ queue entries of its class, drawn anew at each call. k = 0 takes all of them.
 import torch
 from torch import Tensor
 
-from mmconsistent.classification.checks import check_choice
 from mmconsistent.contrastive.similarity import check_labels, check_temperature, draw_at_most, full_precision, unit
+from mmconsistent.engine.checks import check_choice
 
 TSC_FORMS = ("paper", "released")
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from mmconsistent.classification.checks import check_count
+from mmconsistent.engine.checks import check_count
 
 
 class Projector(nn.Sequential):

@@ -8,12 +8,12 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.contrastive.collapse import spread
 from mmconsistent.contrastive.gather import gather_with_gradient, own_rows
 from mmconsistent.contrastive.gradient_cache import backward_in_chunks
 from mmconsistent.contrastive.method import ContrastiveMethod
 from mmconsistent.contrastive.similarity import check_labels, check_temperature, draw_at_most, full_precision, unit
+from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.distributed import gather_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step
 from mmconsistent.engine.registry import MODELS

@@ -5,7 +5,6 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_choice, check_count, check_range
 from mmconsistent.contrastive.collapse import spread
 from mmconsistent.contrastive.gather import own_rows
 from mmconsistent.contrastive.gradient_cache import backward_in_chunks
@@ -16,6 +15,7 @@ from mmconsistent.contrastive.momentum import MomentumCopy
 from mmconsistent.contrastive.similarity import check_temperature
 from mmconsistent.contrastive.targets import match_targets, move_centres, uniform_targets
 from mmconsistent.data.samplers import keyed_rng
+from mmconsistent.engine.checks import check_choice, check_count, check_range
 from mmconsistent.engine.distributed import gather_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step
 from mmconsistent.engine.registry import MODELS

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_choice, check_range
 from mmconsistent.classification.classifier import fits, weights_below
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.contrastive.collapse import collapse_warnings, spread, used_dimensions
@@ -19,6 +18,7 @@ from mmconsistent.contrastive.momentum import MomentumCopy
 from mmconsistent.contrastive.projection import Projector
 from mmconsistent.contrastive.similarity import check_temperature
 from mmconsistent.contrastive.uniclr_loss import sim_affinity, sim_trace, sim_whitening
+from mmconsistent.engine.checks import check_choice, check_range
 from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TaskData, TrainableModel
 from mmconsistent.engine.registry import MODELS, call_with_settings

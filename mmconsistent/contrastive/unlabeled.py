@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.views import Augmentation, decoded_side, resize_square, stack_views
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.images import PathList, find_images, read_image
@@ -15,6 +14,7 @@ from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.data.trained_images import TrainedImages
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TaskData
 from mmconsistent.engine.registry import BATCHES, DATA, call_with_settings
 from mmconsistent.engine.units import Pixels

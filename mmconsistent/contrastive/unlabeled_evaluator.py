@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.figures import embedding_figure
 from mmconsistent.classification.inference import encode_images, unit_rows
 from mmconsistent.contrastive.collapse import spread, used_dimensions
 from mmconsistent.contrastive.unlabeled import UnlabeledData
 from mmconsistent.data.drawing import contact_sheet
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
 

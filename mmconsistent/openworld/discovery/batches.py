@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmconsistent.classification.checks import check_count, check_range
 from mmconsistent.classification.views import Augmentation, stack_views
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
+from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.openworld.discovery.data import DiscoveryData

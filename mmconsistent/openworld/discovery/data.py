@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.data.checks import unreadable_images
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.images import find_images
@@ -14,6 +13,7 @@ from mmconsistent.data.problems import Problem, list_problems
 from mmconsistent.data.split_history import SplitHistory
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.stored_split import StoredSplit
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels

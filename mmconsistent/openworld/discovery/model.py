@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, normalize
 
 from mmconsistent.classification.augment import augmented_images
-from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.classifier import Classifier, weights_below
 from mmconsistent.classification.encoder import USUAL_BLOCKS
 from mmconsistent.contrastive.gather import gather_with_gradient
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.distributed import gather_rows
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step
 from mmconsistent.engine.registry import MODELS

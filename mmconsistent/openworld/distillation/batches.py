@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
+from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
 from mmconsistent.engine.registry import BATCHES
 from mmconsistent.openworld.distillation.augment import FAMILIES

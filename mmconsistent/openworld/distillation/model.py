@@ -8,9 +8,9 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from mmconsistent.classification.checks import check_choice, check_count
 from mmconsistent.classification.encoder import Encoder
 from mmconsistent.data.samplers import keyed_rng
+from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, TrainableModel
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.engine.units import Pixels

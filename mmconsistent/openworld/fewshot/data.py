@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats import has_split
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.stored_split import StoredSplit, rows_of
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels

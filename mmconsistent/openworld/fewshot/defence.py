@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmconsistent.classification.checks import check_choice, check_range
+from mmconsistent.engine.checks import check_choice, check_range
 from mmconsistent.openworld.divergences import symmetric_kl
 from mmconsistent.openworld.fewshot.gaussians import fit_gaussian, gaussian_kl, task_conditioned_distance
 

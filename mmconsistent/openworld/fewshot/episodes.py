@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.classification.views import Augmentation, stack_views
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.samplers import keyed_rng, share_of
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.errors import UserError

@@ -10,9 +10,9 @@ from PIL import Image
 from scipy import stats
 from torch import Tensor
 
-from mmconsistent.classification.checks import check_count
 from mmconsistent.data.drawing import contact_sheet
 from mmconsistent.data.samplers import keyed_rng, share_of
+from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.distributed import current_device, gather_lists
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
