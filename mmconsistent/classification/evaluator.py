@@ -57,8 +57,9 @@ class ClassificationEvaluator(Evaluator):
     def evaluate(self, model: Any) -> Evaluation:
         classes, val, hard = self.data.classes, self.data.val_set, self.data.hard_set
         self._probabilities, features = self._predict(model, val)
-        self._confusion = confusion_matrix(val.labels, self._probabilities.argmax(axis=1), len(classes))
-        scores, per_class = overall_scores(self._confusion), per_class_scores(self._confusion, classes)
+        answers = np.stack([val.labels, self._probabilities.argmax(axis=1)])  # (2, N) true and predicted
+        self._confusion = confusion_matrix(val.labels, answers[1], len(classes))
+        scores, per_class = overall_scores(*answers), per_class_scores(val.labels, answers[1], classes)
 
         measured = np.sort(np.random.RandomState(0).permutation(len(val))[:MAX_FEATURES])
         self._features, self._labels = unit_rows(np.nan_to_num(features[measured])), val.labels[measured]
@@ -71,11 +72,11 @@ class ClassificationEvaluator(Evaluator):
         )
 
         if hard is not None:
-            on_hard = confusion_matrix(hard.labels, self._predict(model, hard)[0].argmax(axis=1), len(classes))
-            for name, confusion in (("hard", on_hard), ("combined", on_hard + self._confusion)):
-                scores |= {f"{name}_{key}": value for key, value in overall_scores(confusion).items()}
+            on_hard = np.stack([hard.labels, self._predict(model, hard)[0].argmax(axis=1)])
+            for name, part in (("hard", on_hard), ("combined", np.hstack([on_hard, answers]))):
+                scores |= {f"{name}_{key}": value for key, value in overall_scores(*part).items()}
         details = {
-            "interval": main_interval(self.main_score, val.labels, self._probabilities.argmax(axis=1), len(classes)),
+            "interval": main_interval(self.main_score, *answers),
             "images": len(val),
             "classes": list(classes),
             "label_numbers": self.data.label_numbers,

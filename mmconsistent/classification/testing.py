@@ -34,17 +34,17 @@ def score_classifier(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluat
     labels[others] = np.arange(len(samples.classes), len(classes))
     predicted = labels[logits.argmax(axis=1)]
     confusion = confusion_matrix(samples.labels, predicted, len(classes))
-    scores = overall_scores(confusion)
+    scores = overall_scores(samples.labels, predicted)
     if match.unknown:
         shared = np.isin(samples.labels, match.set_labels)
         scores["accuracy_shared_classes"] = float((predicted == samples.labels)[shared].mean())
     details = {
-        "interval": main_interval("accuracy", samples.labels, predicted, len(classes)),
+        "interval": main_interval("accuracy", samples.labels, predicted),
         "images": len(samples),
         "image_size": size,
         **match.details,
         "classes": classes,
-        "per_class": per_class_scores(confusion, classes),
+        "per_class": per_class_scores(samples.labels, predicted, classes),
         "confusion_matrix": confusion.tolist(),
     }
     if (seen := was_trained_on(checkpoint, samples.paths)).any():

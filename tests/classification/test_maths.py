@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn import metrics
 
 from mmconsistent.classification import focal_loss
 from mmconsistent.classification.classifier import mix_up
@@ -87,21 +86,14 @@ def test_the_recipes_learning_rates():
     assert rates == pytest.approx([3e-7, 3e-5, 1.65e-5, 3e-6, 3e-6])
 
 
-def test_scores_match_scikit_learn():
-    rng = np.random.default_rng(0)
-    labels, predicted = rng.integers(4, size=60), rng.integers(1, 5, size=60)  # one is never predicted, one never true
-    confusion = confusion_matrix(labels, predicted, 6)
-    assert overall_scores(confusion) == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(labels, predicted),
-            "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
-        }
-    )
-    expected = metrics.precision_recall_fscore_support(labels, predicted, labels=range(4), zero_division=0)
-    rows = per_class_scores(confusion, "abcdef").values()
-    np.testing.assert_allclose(
-        [[row[key] for row in rows] for key in ("precision", "recall", "f1", "images")], expected
-    )
+def test_scores_count_classes_that_are_never_predicted_or_never_true():
+    labels, predicted = np.array([0, 1, 1, 1]), np.array([1, 1, 1, 2])
+    assert confusion_matrix(labels, predicted, 4).tolist() == [[0, 1, 0, 0], [0, 2, 1, 0], [0] * 4, [0] * 4]
+    assert overall_scores(labels, predicted) == pytest.approx({"accuracy": 0.5, "macro_f1": 2 / 9})
+    assert per_class_scores(labels, predicted, "abcd") == {
+        "a": {"images": 1, "recall": 0, "precision": 0, "f1": 0},
+        "b": pytest.approx({"images": 3, "recall": 2 / 3, "precision": 2 / 3, "f1": 2 / 3}),
+    }
 
 
 def test_silhouettes_and_centroids():
