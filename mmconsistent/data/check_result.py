@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmconsistent.data.box_sizes import SIZES, box_sizes
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import MIN_LONG_SIDE, contact_sheet, draw_boxes
 from mmconsistent.data.formats.layout import location
@@ -66,6 +67,7 @@ class CheckResult:
             "splits": {
                 name: {**self._counts(own), "unlabeled": len(own.unlabeled)} for name, own in self.splits.items()
             },
+            **({"box_sizes": self._box_sizes()} if self.is_detection else {}),
             "read": [asdict(origin) for origin in self.origins],
             "not_read": [{"file": file, "reason": reason} for file, reason in self.not_read.items()],
             "unlabeled": self.unlabeled,
@@ -76,7 +78,13 @@ class CheckResult:
         """What was read, a table of counts, the problems by file with errors first, and the verdict."""
         errors, warnings = len(self.errors), len(self.problems) - len(self.errors)
         verdict = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}."
-        blocks = [self._origin_lines(), self._table(), list(self._notes()), list(self._problem_lines())]
+        blocks = [
+            self._origin_lines(),
+            self._table(),
+            self._size_table(),
+            list(self._notes()),
+            list(self._problem_lines()),
+        ]
         blocks.append([verdict if self.problems else "No problems found."])
         return "\n\n".join("\n".join(map(_harmless, lines)) for lines in blocks if lines)
 
@@ -121,8 +129,20 @@ class CheckResult:
         rows.append(
             ["unlabelled images", *(f"{count:,}" for count in [self.unlabeled or unlabeled[0], *unlabeled[1:]])]
         )
-        width = max(len(row[0]) for row in rows)
-        return [row[0].ljust(width) + "".join(cell.rjust(11) for cell in row[1:]) for row in rows]
+        return _aligned(rows, 11)
+
+    def _box_sizes(self) -> dict[str, dict[str, Any]]:
+        return box_sizes([labelled for labelled in self.splits.values() if isinstance(labelled, DetectionSet)])
+
+    def _size_table(self) -> list[str]:
+        if not self.is_detection or not (sizes := self._box_sizes()):
+            return []
+        rows = [["box sides in px", "min", "median", "max", "of image", *SIZES]]
+        for name, own in sizes.items():
+            share = "-" if own["median_share"] is None else f"{own['median_share']:.1%}"
+            sides = (f"{own[key]:,.0f}" for key in ("min", "median", "max"))
+            rows.append([f"  {name}", *sides, share, *(f"{own[size]:,}" for size in SIZES)])
+        return _aligned(rows, 9)
 
     def _problem_lines(self) -> Iterator[str]:
         seen: Counter[tuple[str, str]] = Counter()
@@ -134,6 +154,11 @@ class CheckResult:
         for (severity, message), times in seen.items():
             if times > _SAME_MESSAGE_LIMIT:
                 yield f"{severity}: {times - _SAME_MESSAGE_LIMIT:,} more files (`check --json` lists them): {message}"
+
+
+def _aligned(rows: list[list[str]], cell_width: int) -> list[str]:
+    width = max(len(row[0]) for row in rows)
+    return [row[0].ljust(width) + "".join(cell.rjust(cell_width) for cell in row[1:]) for row in rows]
 
 
 def class_counts(labelled: LabelledSet) -> dict[str, int]:

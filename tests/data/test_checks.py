@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from mmconsistent.cli.main import main
-from mmconsistent.data.checks import check_sets, write_contact_sheet
+from mmconsistent.data.checks import check_path, check_sets, write_contact_sheet
 from mmconsistent.data.formats import read_classification
 from tests.data.samples import coco, photo, real, write
 
@@ -122,3 +122,16 @@ def test_each_split_finds_its_own_images(tmp_path, capsys):
     assert check(capsys, tmp_path / "labels", "--images", tmp_path / "far/away")[1]["problems"] == []
     options = ("--images", tmp_path / "far/away/train", "--val", tmp_path / "far/away/val.json")
     assert check(capsys, tmp_path / "labels/train.json", *options)[1]["problems"] == []
+
+
+def test_the_sizes_of_the_boxes(tmp_path):
+    Image.new("RGB", (400, 200)).save(tmp_path / "a.png")
+    labels = coco(["a.png"])
+    labels["images"][0] |= {"width": 400, "height": 200}
+    sides = [(5, 20), (40, 40), (100, 100), (0, 9)]  # the last is empty
+    box = labels["annotations"][0]
+    labels["annotations"] = [box | {"id": n, "bbox": [0, 0, *own]} for n, own in enumerate(sides, 1)]
+    result = check_path(write(tmp_path / "labels.json", labels))
+    row = {"min": 10, "median": 40, "max": 100, "median_share": 0.1, "small": 1, "medium": 1, "large": 1}
+    assert result.to_json()["box_sizes"] == {"cat": row}
+    assert "cat 10 40 100 10.0% 1 1 1" in " ".join(result.summary().split())
