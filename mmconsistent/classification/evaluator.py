@@ -9,7 +9,7 @@ from PIL import Image
 
 from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.embedding_metrics import centroid_metrics, silhouettes, tsc_metrics
-from mmconsistent.classification.figures import confusion_figure, embedding_figure
+from mmconsistent.classification.figures import embedding_figure
 from mmconsistent.classification.inference import map_images, probabilities_and_features, unit_rows
 from mmconsistent.classification.scores import confusion_matrix, main_interval, overall_scores, per_class_scores
 from mmconsistent.data.classification_set import ClassificationSet
@@ -18,6 +18,7 @@ from mmconsistent.engine.checks import check_choice, check_count
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
 from mmconsistent.errors import UserError
+from mmconsistent.reports.pictures import confusion_figure
 
 MAX_FEATURES = 5000  # the feature metrics compare all pairs
 _SHOWN_IMAGES = 12
@@ -87,7 +88,10 @@ class ClassificationEvaluator(Evaluator):
         return Evaluation(scores, details)
 
     def figures(self, model: Any) -> dict[str, Image.Image]:
-        caption = ",  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in self._feature_scores.items())
+        caption = ",  ".join(
+            f"{name} {100 * value:.1f}" if name == "silhouette" else f"{name.replace('_', ' ')} {value:.3f}"
+            for name, value in self._feature_scores.items()
+        )
         wrong = self._probabilities.argmax(axis=1) != self.data.val_set.labels
         figures = {
             "Confusion matrix": confusion_figure(self._confusion, self.data.classes),

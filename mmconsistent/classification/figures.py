@@ -1,15 +1,12 @@
 """Plots of a classifier's results. matplotlib and t-SNE are imported only when one is drawn."""
 
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
-from mmconsistent.data.lettering import legible
-from mmconsistent.reports.pictures import as_picture, new_figure
+from mmconsistent.reports.pictures import as_picture, new_figure, plot_label
 
-MAX_NAMED_CLASSES = 30
 MAX_POINTS = 2000  # t-SNE takes about ten seconds for these
 
 
@@ -46,29 +43,6 @@ def embedding_figure(
         ]
         axes.set(title=f"t-SNE, run {run}", xticks=[], yticks=[])
     if 1 < len(groups) <= 20:
-        figure.legend(groups, [_label(classes[label]) for label in np.unique(labels)], loc="outside right center")
+        figure.legend(groups, [plot_label(classes[label]) for label in np.unique(labels)], loc="outside right center")
     figure.supxlabel(f"{caption}\nPCA to {components} dimensions kept {variance:.0%} of the variance.", fontsize=10)
     return as_picture(figure)
-
-
-def confusion_figure(confusion: np.ndarray, classes: Sequence[str]) -> Image.Image:
-    """Rows are the true classes, shaded by the share of the row."""
-    side = min(4.5 + 0.35 * len(classes), 13)
-    figure = new_figure(side + 1, side)
-    axes = figure.subplots()
-    shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the true class")
-    axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) <= MAX_NAMED_CLASSES:
-        names = [_label(name) for name in classes]
-        axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(len(names)), names)
-        for (row, column), count in np.ndenumerate(confusion):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, count or "", ha="center", va="center", color=colour)
-    return as_picture(figure)
-
-
-def _label(name: str) -> str:
-    """A class name as plain text: matplotlib reads $...$ as a formula."""
-    return "\n".join(textwrap.wrap(legible(name), 24, max_lines=2, placeholder="…")).replace("$", r"\$")

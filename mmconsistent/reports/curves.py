@@ -9,6 +9,8 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from mmconsistent.reports.summary import HEADLINE_SCORES
+
 MAX_LEGEND_ENTRIES = 10
 TITLES = {
     "loss": "Training loss",
@@ -17,10 +19,11 @@ TITLES = {
     "pseudo_boxes_per_image": "Pseudo boxes per image",
     "unlabeled_weight": "Weight of the unlabelled loss",
     "pseudo_box_quality": "Pseudo boxes against hidden labels",
-    "inconsistency": "Inconsistency: 1 − mAP against the previous teacher",
+    "inconsistency": "Inconsistency: 100 − mAP against the previous teacher",
     "lr": "Learning rate",
 }
 _LOG_ONLY = ("grad_norm", "threshold", "boxes_per_image", "matched", "coco", "AP75")
+_SCORE_ENDINGS = (*HEADLINE_SCORES, "pseudo_box_quality", "inconsistency")
 
 Lines = dict[str, list[tuple[int, float]]]
 
@@ -40,8 +43,10 @@ def draw_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], main_score
                     plain_title = _val_title(group) if kind == "val" else group.replace("_", " ").capitalize()
                     title = TITLES.get(group, plain_title)
                     line = ", ".join(filter(None, [run if len(histories) > 1 else "", name, _stage(record, group)]))
+                    if group == main_score or group.endswith(_SCORE_ENDINGS):
+                        title, value = f"{title} (%)", 100 * value
                     plots[title][line or "all"].append((record["step"], value))
-    order = sorted(plots, key=lambda title: (title != _val_title(main_score or ""), title == TITLES["lr"]))
+    order = sorted(plots, key=lambda title: (title != _val_title(f"{main_score} (%)"), title == TITLES["lr"]))
     return {title: _plot(plots[title]) for title in order if any(y for line in plots[title].values() for _, y in line)}
 
 

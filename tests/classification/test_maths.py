@@ -9,12 +9,13 @@ from mmconsistent.classification import focal_loss
 from mmconsistent.classification.classifier import mix_up
 from mmconsistent.classification.embedding_metrics import centroid_metrics, silhouettes
 from mmconsistent.classification.encoder import Encoder, GridPooling
-from mmconsistent.classification.figures import confusion_figure, embedding_figure, tsne_maps
+from mmconsistent.classification.figures import embedding_figure, tsne_maps
 from mmconsistent.classification.head import ClassifierHead
 from mmconsistent.classification.losses import inverse_frequency_weights, prior_shift
 from mmconsistent.classification.scores import confusion_matrix, overall_scores, per_class_scores
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.schedule import LRSchedule
+from mmconsistent.reports.pictures import confusion_figure
 
 
 def parameter_count(module):

@@ -6,17 +6,24 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from mmconsistent.data.box_sizes import SIZES, count_by_size
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection.data.sets import DetectionData
 from mmconsistent.detection.detectors.base import Detector
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.diagnostics import inconsistency, pseudo_box_quality
-from mmconsistent.detection.scoring.figures import confidence_iou_map, prediction_sheets, pseudo_box_sheet
-from mmconsistent.detection.scoring.metrics import mean_ap
+from mmconsistent.detection.scoring.figures import (
+    confidence_iou_map,
+    precision_recall_figure,
+    prediction_sheets,
+    pseudo_box_sheet,
+)
+from mmconsistent.detection.scoring.metrics import box_confusion, mean_ap, precision_curves
 from mmconsistent.detection.scoring.results import write_results
 from mmconsistent.detection.scoring.scorer import BoxScorer, find_rows
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
+from mmconsistent.reports.pictures import confusion_figure
 
 
 @EVALUATORS.register_module()
@@ -37,11 +44,15 @@ class DetectionEvaluator(Evaluator):
         self._earlier_pseudo_boxes: np.ndarray | None = None
         self.data, self.batch_size, self.score_student = data, batch_size, score_student
         self.detections = np.zeros((0, 7), np.float32)  # of the latest evaluation, as score_boxes takes them
-        self.thresholds: list[float] = []
+        self._kept = self.detections  # those that reach their class's threshold
 
     def evaluate(self, model: ConsistentTeacher) -> Evaluation:
         evaluation, self.detections = self._scorer.evaluate(model)
-        self.thresholds = list(evaluation.details["class_thresholds"].values())
+        thresholds = np.array(list(evaluation.details["class_thresholds"].values()))
+        self._kept = self.detections[self.detections[:, 5] >= thresholds[self.detections[:, 6].astype(int)]]
+        self._confusion = box_confusion(self.data.val, self._kept)
+        evaluation.details["outcomes"] = _outcomes(self._confusion)
+        evaluation.details["tables"] = {"Object size": _scores_by_size(self.data.val, evaluation.scores)}
         if self.score_student:
             evaluation.scores["student_mAP"] = mean_ap(self.data.val, self.detect_all(model.learner.student))
         return evaluation
@@ -73,12 +84,15 @@ class DetectionEvaluator(Evaluator):
         return write_results(self.data.val, self.detections, out, *self.data.val_source())
 
     def figures(self, model: ConsistentTeacher) -> dict[str, Image.Image]:
-        figures = prediction_sheets(self.data.val, self.detections, self.thresholds)
-        if model.schedule.weight > 0 and (sheet := pseudo_box_sheet(model, self.data)):
-            figures["Pseudo boxes on unlabelled images, with the teacher's scores"] = sheet
-        return figures | {
-            "Confidence against IoU on validation images": confidence_iou_map(self.data.val, self.detections)
+        val = self.data.val
+        figures = prediction_sheets(val, self._kept) | {
+            "Confusion matrix at the thresholds": confusion_figure(self._confusion, [*val.classes, "(nothing)"]),
+            "Precision against recall, at IoU 0.5": precision_recall_figure(precision_curves(val, self.detections)),
+            "Confidence against IoU on validation images": confidence_iou_map(val, self.detections),
         }
+        if model.schedule.weight > 0 and (sheet := pseudo_box_sheet(model, self.data)):
+            figures["Pseudo boxes on unlabelled images, with the teacher's confidence"] = sheet
+        return figures
 
     @cached_property
     def _probe(self) -> DetectionSet:
@@ -87,3 +101,17 @@ class DetectionEvaluator(Evaluator):
     @property
     def _scorer(self) -> BoxScorer:
         return BoxScorer(self.data.val, self.data.framing, self.batch_size)
+
+
+def _outcomes(confusion: np.ndarray) -> dict[str, int]:
+    found, paired = int(confusion[:-1, :-1].trace()), int(confusion[:-1, :-1].sum())
+    missed, false = int(confusion[:, -1].sum()), int(confusion[-1].sum())
+    return {"found": found, "wrong_class": paired - found, "missed": missed, "false": false}
+
+
+def _scores_by_size(truth: DetectionSet, scores: dict[str, float]) -> dict[str, dict[str, float]]:
+    return {
+        f"{size}, {SIZES[size]}": {"boxes": count, "AP": scores[f"coco/AP_{size}"], "AR": scores[f"coco/AR_{size}"]}
+        for size, count in count_by_size(truth.areas[~truth.crowd]).items()
+        if f"coco/AP_{size}" in scores
+    }

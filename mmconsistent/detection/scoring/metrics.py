@@ -19,6 +19,7 @@ COCO_SCORES = (
 )
 COCO_BOX_LIMIT = 100
 CROWD_MARGIN = 1.5  # room for false boxes, and for unseen images that are fuller still
+_ALL_SIZES = {"area_rng": [[0, 1e10]], "area_rng_lbl": ["all"]}
 
 
 class BoxScores(NamedTuple):
@@ -68,9 +69,26 @@ def score_boxes(truth: DetectionSet, detections: np.ndarray) -> BoxScores:
     return BoxScores(scores, per_class, thresholds.tolist())
 
 
+def precision_curves(truth: DetectionSet, detections: np.ndarray) -> dict[str, np.ndarray]:
+    """For each class in the truth, (101,) COCO's precision at IoU 0.5 and at recalls from 0 to 1."""
+    evaluation = _matched(truth, detections, max_dets=[box_limit(truth)], iou_thrs=[0.5], **_ALL_SIZES)
+    evaluation.accumulate()
+    precision = np.asarray(evaluation.eval["precision"])[0, :, :, 0, 0]
+    return {name: curve for name, curve in zip(truth.classes, precision.T, strict=True) if curve[0] >= 0}
+
+
+def box_confusion(truth: DetectionSet, detections: np.ndarray) -> np.ndarray:
+    """(C + 1, C + 1) boxes paired with objects at IoU 0.5, whatever their class. Rows are the true classes.
+
+    The last row counts the boxes without an object, and the last column the objects without a box.
+    """
+    matrix = _evaluation(truth, detections).confusion_matrix(iou_thr=0.5, max_det=box_limit(truth))["matrix"]
+    return np.asarray(matrix, np.int64)
+
+
 def mean_aps(truth: DetectionSet, detections: np.ndarray, masks: np.ndarray) -> np.ndarray:
     """(S,) the mAP of the images under each of the (S, images) masks. The boxes are matched only once."""
-    evaluation = _matched(truth, detections, max_dets=[box_limit(truth)], area_rng=[[0, 1e10]], area_rng_lbl=["all"])
+    evaluation = _matched(truth, detections, max_dets=[box_limit(truth)], **_ALL_SIZES)
     image_ids = {str(number): (np.flatnonzero(mask) + 1).tolist() for number, mask in enumerate(masks)}
     scores = evaluation.slice_by(image_ids)
     return np.array([scores[name]["AP"] for name in image_ids])
@@ -80,14 +98,18 @@ def mean_ap(truth: DetectionSet, detections: np.ndarray) -> float:
     return float(mean_aps(truth, detections, np.ones((1, len(truth)), bool))[0])
 
 
-def _matched(truth: DetectionSet, detections: np.ndarray, **parameters: Any) -> Any:
+def _evaluation(truth: DetectionSet, detections: np.ndarray) -> Any:
     count, num_classes = len(truth), len(truth.classes)
     numbered = replace(truth, image_ids=np.arange(1, count + 1), category_ids=tuple(range(1, num_classes + 1)))
     coco = COCO(numbered.to_coco())
     rows = detections.astype(np.float64)
     rows[:, 3:5] -= rows[:, 1:3]
     rows[:, [0, 6]] += 1
-    evaluation = COCOeval(coco, coco.load_res(rows), "bbox")
+    return COCOeval(coco, coco.load_res(rows), "bbox")
+
+
+def _matched(truth: DetectionSet, detections: np.ndarray, **parameters: Any) -> Any:
+    evaluation = _evaluation(truth, detections)
     for name, value in parameters.items():
         setattr(evaluation.params, name, value)
     evaluation.evaluate()
