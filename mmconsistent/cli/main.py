@@ -15,10 +15,12 @@ from collections.abc import Sequence
 from mmconsistent import __version__
 from mmconsistent.cli.imports import add_import_option, import_user_module
 from mmconsistent.cli.parsing import Parser
+from mmconsistent.cli.starting import started_quickly
 from mmconsistent.errors import UserError
 
 COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "sweep", "report")
 _WITHOUT_A_MODEL = ("demo", "check", "split", "report")
+_ONLY_RUN_A_MODEL = ("predict", "export", "test", "audit")
 
 
 def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
@@ -43,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for name in getattr(args, "imports", ()):
             import_user_module(name)
-        return args.run(args)
+        with started_quickly(trains=argv[0] not in _ONLY_RUN_A_MODEL):
+            return args.run(args)
     except (UserError, OSError) as error:
         return _refuse(str(error))
     except ImportError as error:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import norm
-from scipy.stats import t as student_t
+from scipy.special import ndtri, stdtrit  # the quantiles of scipy.stats, which takes a second to import
 
 BLOCKS = 20
-_Z = float(norm.ppf(0.975))
+_Z = float(ndtri(0.975))
 
 
 def deal_blocks(scored: np.ndarray) -> np.ndarray:
@@ -18,7 +17,7 @@ def deal_blocks(scored: np.ndarray) -> np.ndarray:
 def jackknife_margin(without_each: Sequence[float] | np.ndarray) -> float:
     """Half the interval's width, from the score without each of at least two blocks of images."""
     freedom = len(without_each) - 1
-    return float(student_t.ppf(0.975, freedom) * np.sqrt(freedom * np.var(without_each)))
+    return float(stdtrit(freedom, 0.975) * np.sqrt(freedom * np.var(without_each)))
 
 
 def share_interval(share: float, trials: float) -> list[float]:
