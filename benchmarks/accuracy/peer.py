@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mmconsistent.detection import DetectionData
-from mmconsistent.detection.scoring.metrics import mean_ap
+from mmconsistent.scoring.box_metrics import mean_ap
 
 # Its default nbs=64 takes too few steps on a few dozen images to be fair.
 SETTINGS = {"epochs": 100, "batch": 8, "nbs": 8, "workers": 0, "val": False, "plots": False, "exist_ok": True}

@@ -23,7 +23,7 @@ from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import asa_assign, gmm_thresholds
 from mmconsistent.detection.detectors.alignment import cell_grid
 from mmconsistent.detection.detectors.dense_head import cell_priors
-from mmconsistent.detection.scoring.metrics import score_boxes
+from mmconsistent.scoring.box_metrics import score_boxes
 
 CLASSES, HEIGHT, WIDTH = 80, 800, 1216
 SCENES = 5

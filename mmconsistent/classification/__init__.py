@@ -7,7 +7,7 @@ from mmconsistent.classification.evaluator import ClassificationEvaluator
 from mmconsistent.classification.feature_batches import FeatureBatches
 from mmconsistent.classification.losses import focal_loss
 from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.classification.submission import write_submission
+from mmconsistent.data.submission import write_submission
 
 __all__ = [
     "ClassificationData",

@@ -10,7 +10,6 @@ import numpy as np
 
 from mmconsistent.classification.corruption import long_tail, with_wrong_labels
 from mmconsistent.classification.hard_set import poorest_photos
-from mmconsistent.classification.submission import read_label_numbers
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.data_root import below, each
 from mmconsistent.data.formats import has_split, read_classification
@@ -19,6 +18,7 @@ from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.splitter import Splitter
 from mmconsistent.data.stored_split import StoredSplit
+from mmconsistent.data.submission import read_label_numbers
 from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA

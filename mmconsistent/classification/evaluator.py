@@ -11,7 +11,6 @@ from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.embedding_metrics import centroid_metrics, silhouettes, tsc_metrics
 from mmconsistent.classification.figures import embedding_figure
 from mmconsistent.classification.inference import map_images, probabilities_and_features, unit_rows
-from mmconsistent.classification.scores import confusion_matrix, main_interval, overall_scores, per_class_scores
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.drawing import contact_sheet
 from mmconsistent.engine.checks import check_choice, check_count
@@ -19,6 +18,7 @@ from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
 from mmconsistent.errors import UserError
 from mmconsistent.reports.pictures import confusion_figure
+from mmconsistent.scoring.class_metrics import confusion_matrix, main_interval, overall_scores, per_class_scores
 
 MAX_FEATURES = 5000  # the feature metrics compare all pairs
 _SHOWN_IMAGES = 12

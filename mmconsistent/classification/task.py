@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from mmconsistent.classification.predictor import ClassifierPredictor
 from mmconsistent.classification.testing import score_classifier
 from mmconsistent.engine.checkpoint import Checkpoint
+from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest
 from mmconsistent.engine.tasks import Export, Task
 from mmconsistent.errors import UserError
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from mmconsistent.classification.inference import map_images
 from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.classification.scores import confusion_matrix, main_interval, overall_scores, per_class_scores
 from mmconsistent.data.class_matching import match_classes
 from mmconsistent.data.formats import read_classification
 from mmconsistent.engine.checkpoint import Checkpoint
+from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest, was_trained_on
+from mmconsistent.engine.scoring import was_trained_on
 from mmconsistent.errors import UserError
+from mmconsistent.scoring.class_metrics import confusion_matrix, main_interval, overall_scores, per_class_scores
 
 
 def score_classifier(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:

@@ -19,7 +19,6 @@ from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Batch, Detector, Weights
 from mmconsistent.detection.inference.detect import detect, look_once
 from mmconsistent.detection.normalising import LossSums, add_normalised_gradients
-from mmconsistent.detection.scoring.metrics import COCO_BOX_LIMIT, box_limit
 from mmconsistent.detection.teaching.close_up import CloseUp
 from mmconsistent.detection.teaching.health import pseudo_box_statistics, training_warnings
 from mmconsistent.detection.teaching.learner import MAIN, Learner
@@ -33,6 +32,7 @@ from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, Trainabl
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.engine.units import Decay, SettingsOf
 from mmconsistent.errors import UserError, suggest
+from mmconsistent.scoring.box_metrics import COCO_BOX_LIMIT, box_limit
 
 ScheduleSettings = Annotated[Mapping[str, Any], SettingsOf(UnlabeledSchedule)]
 Reduce = Callable[[Iterable[LossSums]], dict[str, Tensor]]  # a branch's passes -> its losses, and any "normaliser"

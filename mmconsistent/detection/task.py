@@ -14,8 +14,8 @@ from mmconsistent.detection.inference.exports import export_native, export_onnx
 from mmconsistent.detection.inference.predictor import DetectorPredictor
 from mmconsistent.detection.scoring.testing import score_detector
 from mmconsistent.engine.checkpoint import Checkpoint, Meta
+from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest
 from mmconsistent.engine.tasks import Export, Task
 from mmconsistent.errors import UserError
 

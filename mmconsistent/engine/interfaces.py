@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.data.split_history import SplitHistory
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.evaluation import Evaluation
 from mmconsistent.engine.meaning import check_same_meaning
 from mmconsistent.engine.tasks import find_task
 
@@ -160,18 +161,6 @@ class TrainableModel(BaseModel):
     def diagnose(self, recent: Mapping[str, float], step: Step) -> list[str]:
         """Warnings for the user, from the mean log values of the latest steps. Each text is shown once."""
         return []
-
-
-@dataclass
-class Evaluation:
-    """Scores as fractions, and any other plain values for ``metrics.json`` and the checkpoint.
-
-    The report shows ``details["per_class"]``, a mapping of class name to {column: number}, as a table, and likewise
-    each value of ``details["tables"]`` under its title.
-    """
-
-    scores: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 class Evaluator(ABC):

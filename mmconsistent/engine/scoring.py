@@ -1,7 +1,6 @@
 """Scoring a checkpoint outside a run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,6 @@ from mmconsistent.engine.loading import using_workers
 from mmconsistent.engine.registry import EVALUATORS, build
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.engine.tasks import task_of
-
-
-@dataclass(frozen=True)
-class ScoringRequest:
-    """A labelled set, and how to score a model on it. The fields are the arguments of ``mmconsistent.test``."""
-
-    path: Path
-    images: Path | None
-    split: str | None  # None for a set without parts
-    missing_labels: str
-    rename: Mapping[str, str]
-    image_size: int | None
-    out: Path | None
-
-
-def labels_beside(results: Path) -> Path:
-    """Where the labels that go with a results file are written, if no COCO file holds them."""
-    return results.with_name(f"{results.stem}_labels.json")
 
 
 def was_trained_on(checkpoint: Checkpoint, paths: Sequence[str]) -> np.ndarray:

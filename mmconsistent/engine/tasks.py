@@ -13,8 +13,8 @@ from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
     from mmconsistent.engine.checkpoint import Checkpoint, Meta
+    from mmconsistent.engine.evaluation import ScoringRequest
     from mmconsistent.engine.interfaces import Evaluation
-    from mmconsistent.engine.scoring import ScoringRequest
 
 
 class Export(NamedTuple):

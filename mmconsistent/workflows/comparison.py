@@ -9,7 +9,6 @@ from mmengine.config import Config
 from mmengine.dist import barrier, master_only
 from mmengine.hooks import Hook
 
-from mmconsistent.detection.scoring.significance import Difference, map_difference
 from mmconsistent.detection.teaching.learner import MAIN
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model, save_checkpoint
@@ -18,6 +17,7 @@ from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.reports.page import write_report
 from mmconsistent.reports.run_files import BASELINE_FOLDER, METRICS_FILE, read_metrics
+from mmconsistent.scoring.significance import Difference, map_difference
 
 DISPLACED_BEST = "best_with_unlabeled.pth"
 SETTLING = 0.1  # of the steps with the unlabelled loss; until then the moving average has hardly felt it

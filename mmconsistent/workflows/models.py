@@ -157,7 +157,7 @@ class ClassificationModel(Model):
         return predictions
 
     def choose_format(self, out: Path, format: str | None, images: Sequence[str]) -> str:
-        from mmconsistent.classification.submission import submission_names
+        from mmconsistent.data.submission import submission_names
 
         if format not in (None, "csv", "kaggle") or out.suffix.lower() != ".csv":
             raise UserError("A classifier writes a .csv file, in the format csv or kaggle.")
@@ -167,7 +167,7 @@ class ClassificationModel(Model):
         return format or "csv"
 
     def write(self, predictions: Iterable[Prediction], out: Path, format: str, input_root: Path) -> None:
-        from mmconsistent.classification.submission import write_submission
+        from mmconsistent.data.submission import write_submission
 
         if format == "kaggle":
             chosen = np.array([np.array(self.classes) == prediction.names[0] for prediction in predictions])

@@ -19,8 +19,9 @@ from mmconsistent.data.outputs import naming_errors
 from mmconsistent.data.writers import refuse_existing
 from mmconsistent.engine.config import check_fixed_size, read_config
 from mmconsistent.engine.distributed import join_job
+from mmconsistent.engine.evaluation import ScoringRequest, labels_beside
 from mmconsistent.engine.opening import open_model
-from mmconsistent.engine.scoring import ScoringRequest, adopt_trained_settings, labels_beside, score_checkpoint
+from mmconsistent.engine.scoring import adopt_trained_settings, score_checkpoint
 from mmconsistent.engine.tasks import Task, find_task
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe

@@ -12,10 +12,10 @@ from mmconsistent.classification.encoder import Encoder, GridPooling
 from mmconsistent.classification.figures import embedding_figure, tsne_maps
 from mmconsistent.classification.head import ClassifierHead
 from mmconsistent.classification.losses import inverse_frequency_weights, prior_shift
-from mmconsistent.classification.scores import confusion_matrix, overall_scores, per_class_scores
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.schedule import LRSchedule
 from mmconsistent.reports.pictures import confusion_figure
+from mmconsistent.scoring.class_metrics import confusion_matrix, overall_scores, per_class_scores
 
 
 def parameter_count(module):

@@ -8,8 +8,8 @@ from pycocotools.cocoeval import COCOeval
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection.scoring.diagnostics import best_ious, inconsistency, pseudo_box_quality
-from mmconsistent.detection.scoring.metrics import COCO_SCORES, mean_ap, score_boxes
-from mmconsistent.detection.scoring.significance import map_difference, map_interval
+from mmconsistent.scoring.box_metrics import COCO_SCORES, mean_ap, score_boxes
+from mmconsistent.scoring.significance import map_difference, map_interval
 from tests.helpers import shared_data
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from mmconsistent.detection.scoring.thresholds import choose_thresholds
+from mmconsistent.scoring.thresholds import choose_thresholds
 
 OBJECTS_PER_IMAGE = np.array([2, 1, 0.5, 0.25])
 GRID = np.arange(1, 200) / 200

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from mmengine.structures import InstanceData
 
 from mmconsistent.detection.data.framing import Framing
-from mmconsistent.detection.data.tiles import lay_tiles
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.detectors.base import InputFormat
 from mmconsistent.detection.inference.detect import detect
+from mmconsistent.inference.tiles import lay_tiles
 
 shares = st.floats(0, 1)
 

@@ -5,10 +5,10 @@ import pytest
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection.scoring.figures import worst_and_best
-from mmconsistent.detection.scoring.metrics import box_confusion, precision_curves
 from mmconsistent.reports import curves
 from mmconsistent.reports.advice import next_steps
 from mmconsistent.reports.run_files import read_metrics
+from mmconsistent.scoring.box_metrics import box_confusion, precision_curves
 
 
 def test_no_picture_is_among_both_the_worst_and_the_best():

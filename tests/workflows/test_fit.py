@@ -13,7 +13,6 @@ from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification, read_detection
 from mmconsistent.data.writers import write_detections
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
-from mmconsistent.detection.scoring.significance import Difference
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import config_text, plain, read_config
 from mmconsistent.engine.interfaces import Evaluation
@@ -22,6 +21,7 @@ from mmconsistent.engine.stages import total_steps
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.reports.summary import summary
+from mmconsistent.scoring.significance import Difference
 from mmconsistent.workflows import comparison, demo, fitting, time_budget
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import PLANS, plan

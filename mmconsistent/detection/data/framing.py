@@ -9,9 +9,9 @@ import numpy as np
 
 from mmconsistent.data.images import StrPath, image_size, read_image
 from mmconsistent.data.pixel_range import PixelRange
-from mmconsistent.detection.data.tiles import Tile, lay_tiles
 from mmconsistent.detection.data.views import Photo, View, plain_view
 from mmconsistent.errors import UserError
+from mmconsistent.inference.tiles import Tile, lay_tiles
 
 LEAST_IMAGE_SIZE = 32
 TILES_AT_OBJECTS = 0.75  # the share of labelled views that are drawn where an object is, however rare objects are

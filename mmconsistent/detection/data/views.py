@@ -15,9 +15,9 @@ from torch import Tensor
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches, recolour
 from mmconsistent.detection.data.stock_transforms import StockTransforms
-from mmconsistent.detection.data.tiles import Tile, Window
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
+from mmconsistent.inference.tiles import Tile, Window
 
 WARPS = ("shift_x", "shift_y", "rotate", "shear", "zoom")
 

@@ -9,10 +9,10 @@ from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE, Framing
 from mmconsistent.detection.data.views import Photo, View
 from mmconsistent.detection.detectors.base import Detector
 from mmconsistent.detection.inference.detect import detect
-from mmconsistent.detection.scoring.thresholds import UNSCORED_THRESHOLD
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.errors import UserError
+from mmconsistent.scoring.thresholds import UNSCORED_THRESHOLD
 
 DOUBTFUL_BOXES = 5
 

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torchvision.ops import box_iou
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.scoring.metrics import mean_ap
+from mmconsistent.scoring.box_metrics import mean_ap
 
 
 def rows_per_image(rows: np.ndarray, images: int) -> list[np.ndarray]:

@@ -18,12 +18,12 @@ from mmconsistent.detection.scoring.figures import (
     prediction_sheets,
     pseudo_box_sheet,
 )
-from mmconsistent.detection.scoring.metrics import box_confusion, mean_ap, precision_curves
-from mmconsistent.detection.scoring.results import write_results
 from mmconsistent.detection.scoring.scorer import BoxScorer, find_rows
 from mmconsistent.engine.interfaces import Evaluation, Evaluator
 from mmconsistent.engine.registry import EVALUATORS
 from mmconsistent.reports.pictures import confusion_figure
+from mmconsistent.scoring.box_metrics import box_confusion, mean_ap, precision_curves
+from mmconsistent.scoring.results import write_results
 
 
 @EVALUATORS.register_module()

@@ -21,11 +21,11 @@ from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Detector
 from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.model import ConsistentTeacher
-from mmconsistent.detection.scoring.metrics import COCO_BOX_LIMIT, box_limit, score_boxes
-from mmconsistent.detection.scoring.significance import map_interval
 from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.interfaces import Evaluation
 from mmconsistent.engine.loading import prefetch
+from mmconsistent.scoring.box_metrics import COCO_BOX_LIMIT, box_limit, score_boxes
+from mmconsistent.scoring.significance import map_interval
 
 Find = Callable[[list[list[View]]], list[InstanceData]]  # images, as ``Framing`` gives them -> the boxes of each
 

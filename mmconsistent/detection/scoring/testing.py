@@ -4,14 +4,15 @@ from mmengine.dist import is_main_process
 
 from mmconsistent.data.formats import choose_source, read_detection
 from mmconsistent.detection.data.framing import Framing
-from mmconsistent.detection.scoring.metrics import mean_aps, objects_per_image
-from mmconsistent.detection.scoring.results import write_results
 from mmconsistent.detection.scoring.scorer import BoxScorer
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.scoring import ScoringRequest, was_trained_on
+from mmconsistent.engine.scoring import was_trained_on
 from mmconsistent.errors import UserError
+from mmconsistent.scoring.box_metrics import mean_aps, objects_per_image
+from mmconsistent.scoring.results import write_results
 
 
 def score_detector(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:

@@ -14,7 +14,6 @@ from mmengine.structures import InstanceData
 from mmconsistent.data.class_matching import respelled
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.data.framing import Framing
-from mmconsistent.detection.data.tiles import Window
 from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Batch, Detector
 from mmconsistent.detection.inference.detect import Look, detect
@@ -25,6 +24,7 @@ from mmconsistent.engine.opening import open_model
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
+from mmconsistent.inference.tiles import Window
 
 Source = tuple[str, Window | None]  # a file, and the part of it that a view shows
 

@@ -11,7 +11,6 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from torch import Tensor
 
 from mmconsistent.classification.inference import map_images, unit_rows
-from mmconsistent.classification.scores import confusion_matrix
 from mmconsistent.data.drawing import contact_sheet
 from mmconsistent.data.outputs import save_picture
 from mmconsistent.data.writers import relative_to_file, write_csv
@@ -20,6 +19,7 @@ from mmconsistent.engine.registry import EVALUATORS
 from mmconsistent.openworld.discovery.data import DiscoveryData
 from mmconsistent.openworld.discovery.losses import TEMPERATURE
 from mmconsistent.openworld.discovery.model import Discoverer
+from mmconsistent.scoring.class_metrics import confusion_matrix
 
 SHOWN_PER_GROUP, MAX_SHOWN_GROUPS, CELL = 10, 100, 110
 

@@ -13,7 +13,7 @@ from mmconsistent.data.formats.source import Source
 from mmconsistent.data.frames import boxes_to_upright
 from mmconsistent.data.images import read_header
 from mmconsistent.data.writers import write_json
-from mmconsistent.engine.scoring import labels_beside
+from mmconsistent.engine.evaluation import labels_beside
 
 _PROBES = np.array([[0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1]], np.float64)  # three points, as boxes
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.scoring.metrics import mean_aps, objects_per_image
 from mmconsistent.engine.intervals import deal_blocks, jackknife_margin, score_interval
+from mmconsistent.scoring.box_metrics import mean_aps, objects_per_image
 
 
 class Difference(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from hotcoco import COCO, COCOeval
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.detection.scoring.thresholds import choose_thresholds
+from mmconsistent.scoring.thresholds import choose_thresholds
 
 COCO_SCORES = (
     *("mAP", "AP50", "AP75", "coco/AP_small", "coco/AP_medium", "coco/AP_large"),

@@ -1,0 +1,1 @@
+"""What checkpoints and exported files share, from an image to its result. This package never imports torch."""

@@ -1,0 +1,1 @@
+"""Scores of boxes and of classes, whichever runtime gave them. This package never imports torch."""
