@@ -18,6 +18,7 @@ from mmconsistent.engine.runner import StepRunner
 from mmconsistent.reports.page import write_report
 from mmconsistent.reports.run_files import BASELINE_FOLDER, METRICS_FILE, read_metrics
 from mmconsistent.scoring.significance import Difference, map_difference
+from mmconsistent.workflows.head_start import HeadStart
 
 DISPLACED_BEST = "best_with_unlabeled.pth"
 SETTLING = 0.1  # of the steps with the unlabelled loss; until then the moving average has hardly felt it
@@ -51,15 +52,16 @@ def train_and_compare(recipe: Config) -> StepRunner:
     """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model.
 
     A model from before the unlabelled loss is a labelled-only model. So it cannot stand for the run with unlabelled
-    images, while the baseline may offer its best from any step.
+    images, while the baseline may offer its best from any step. The baseline goes on from the last such model.
     """
     runner = StepRunner(recipe)
     runner.register_hook(_ForgetUntaughtBest())
+    runner.register_hook(head_start := HeadStart(labeled_only(recipe), _untaught_steps))
     runner.train()
     if (taught_after := _taught_after(runner)) is None or runner.iter <= taught_after:
         publish(runner.folder, {"verdict": "The run ended before the unlabelled loss began, so nothing is compared."})
         return runner
-    baseline = StepRunner(labeled_only(recipe), data=runner.data)
+    baseline = StepRunner(head_start.recipe(), data=runner.data)
     baseline.train()
 
     own = load_checkpoint(_own_best(runner.folder))
@@ -76,7 +78,7 @@ def train_and_compare(recipe: Config) -> StepRunner:
     return runner
 
 
-def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) -> str:
+def verdict(with_unlabeled: float, labels_alone: float, difference: Difference, score: str = "mAP") -> str:
     if difference.interval is None or difference.interval[0] <= 0 <= difference.interval[1]:
         outcome = "The unlabelled images made no clear difference"
     else:
@@ -85,7 +87,7 @@ def verdict(with_unlabeled: float, labels_alone: float, difference: Difference) 
     if difference.interval is not None:
         interval = "95% interval {:+.1f} to {:+.1f}".format(*(100 * end for end in difference.interval))
     return (
-        f"{outcome}: {100 * with_unlabeled:.1f} mAP with them and {100 * labels_alone:.1f} on the labels alone, "
+        f"{outcome}: {100 * with_unlabeled:.1f} {score} with them and {100 * labels_alone:.1f} on the labels alone, "
         f"each at its best step ({100 * difference.value:+.1f}; {interval})."
     )
 
@@ -96,16 +98,26 @@ class _ForgetUntaughtBest(Hook):
             runner.best = None
 
 
+def _untaught_steps(runner: StepRunner) -> int:
+    """The steps before the unlabelled loss begins; 0 if it never does, since nothing is compared then."""
+    return steps.start if (steps := _first_lessons(runner)) else 0
+
+
 def _taught_after(runner: StepRunner) -> int | None:
     """The step after which the model has learnt from unlabelled images; None if it never does."""
+    return steps.start + int(SETTLING * len(steps)) if (steps := _first_lessons(runner)) else None
+
+
+def _first_lessons(runner: StepRunner) -> range:
+    """The steps with the unlabelled loss, in the first stage that has any."""
     for stage in runner.train_loop.stages:
         own, usual = (settings.get("unlabeled") or {} for settings in (stage.model_settings, runner.settings["model"]))
         schedule = UnlabeledSchedule(**{**usual, **own})
         starts_at_once = runner.model.started_trained and stage.model_settings.get("student", MAIN) == MAIN
         steps = stage.steps[0 if starts_at_once else schedule.start_step :]
         if schedule.weight > 0 and steps:
-            return steps.start + int(SETTLING * len(steps))
-    return None
+            return steps
+    return range(0)
 
 
 def _own_best(folder: RunFolder) -> Path:

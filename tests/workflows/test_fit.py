@@ -136,9 +136,9 @@ def test_a_model_from_before_the_unlabelled_loss_stands_only_for_the_baseline(sc
     comparison.train_and_compare(quick_recipe(scenes, tmp_path, {"train_cfg.val_interval": 1}))
     metrics = read_metrics(tmp_path)
     assert metrics["comparison"]["steps"] == {"with_unlabeled": 3, "labeled_only": 1}  # the loss begins after step 2
-    assert metrics["delivered"] == {"step": 1, "mAP": 0.45}
+    assert metrics["delivered"] == {"step": 1, "mAP": 0.9}  # which both runs share
     assert load_checkpoint(tmp_path).meta.step == 1
-    first = "best.pth is the model from step 1 of 4, trained on the labels alone: mAP 45.0."
+    first = "best.pth is the model from step 1 of 4, trained on the labels alone: mAP 90.0."
     assert summary(metrics)[0] == first
     assert (tmp_path / "report.html").read_text().split('class="verdict">')[1].startswith(first)
 
