@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
@@ -69,6 +69,14 @@ class TaskData(ABC):
         """One line for the log, with the size of each split."""
 
 
+class ViewSupply(NamedTuple):
+    """The different views that a stage can draw. Stages that give the same name draw from the same ones."""
+
+    name: str
+    count: int
+    per_step: int
+
+
 class BatchSource(ABC):
     """The config's ``batches``, built with ``data`` and ``seed``. ``load`` depends on those and its arguments."""
 
@@ -90,6 +98,14 @@ class BatchSource(ABC):
     @abstractmethod
     def describe(self) -> str:
         """What a step holds, such as "8 labelled + 32 unlabelled images"."""
+
+    def phases(self) -> list[int]:
+        """For the time forecast, after ``prepare``: the steps of the stage from which a step holds other work."""
+        return [0]
+
+    def view_supply(self) -> ViewSupply | None:
+        """For the time forecast: the views that repeat, and cost less once their features are stored."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The MMEngine runner that every method trains on."""
 
+import logging
 import time
 import uuid
 from collections.abc import Generator, Mapping
@@ -53,7 +54,7 @@ class StepRunner(Runner):
     max_epochs = 1
 
     def __init__(self, config: Config, log_level: str = "INFO", data: TaskData | None = None) -> None:
-        """``data`` is another runner's, for a run that must have the same split."""
+        """``log_level`` is the console's. ``data`` is another runner's, for a run that must have the same split."""
         with reporting_idle_settings(self._note_idle_setting):
             self._set_up(config, log_level, data)
 
@@ -144,7 +145,7 @@ class StepRunner(Runner):
             self.call_hook("after_train_epoch")
             self.call_hook("after_train")
             if only_results_missing:
-                self.evaluation = self._evaluate()
+                self.evaluation = self.evaluate()
             self._write_results()
             barrier()
         return self.model
@@ -157,22 +158,30 @@ class StepRunner(Runner):
         if self._validation_due:
             self._validate(save=True)
         while not loop.is_finished:
-            loop.begin_stage()
-            self.optim_wrapper = OptimWrapper(loop.updater.optimizer)  # where hooks read the rates
+            self.begin_stage()
             self.logger.info(loop.describe_stage())
             with closing(loop.stage_batches()) as batches:
                 for micro_batches in batches:
-                    self._take_step(micro_batches)
+                    self._validate_and_save(stopping=self.take_step(micro_batches))
                     yield micro_batches
                     if loop.stop_training:
                         break
 
-    def _take_step(self, micro_batches: list[MicroBatch]) -> None:
+    def begin_stage(self) -> None:
+        self.train_loop.begin_stage()
+        self.optim_wrapper = OptimWrapper(self.train_loop.updater.optimizer)  # where hooks read the rates
+
+    def take_step(self, micro_batches: list[MicroBatch]) -> bool:
+        """Returns whether any rank was asked to stop."""
         loop = self.train_loop
         self.call_hook("before_train_iter", batch_idx=self.iter, data_batch=micro_batches)
         values, stopping = loop.train_step(micro_batches, self.stop_request.asked)
         self.call_hook("after_train_iter", batch_idx=self.iter, data_batch=micro_batches, outputs=values)
         loop.iter += 1
+        return stopping
+
+    def _validate_and_save(self, stopping: bool) -> None:
+        loop = self.train_loop
         self._validation_due = loop.validates_after(self.iter)
         saves = stopping or loop.is_due(loop.settings.checkpoint_interval, self.iter)
         if saves:  # before the validation too, so that a failure in it loses nothing
@@ -196,7 +205,7 @@ class StepRunner(Runner):
         """Score the model, and keep it as best.pth if it is the best so far."""
         self.call_hook("before_val")
         self.call_hook("before_val_epoch")
-        self.evaluation = self._evaluate()
+        self.evaluation = self.evaluate()
         score = self.evaluation.scores.get(self.evaluator.main_score)
         is_best = score is None or self.best is None or score >= self.best["score"]
         if is_best:
@@ -309,7 +318,7 @@ class StepRunner(Runner):
     def _start_recording(self) -> None:
         # Until here the level hid MMEngine's listing of every hook and parameter.
         for handler in self.logger.handlers:
-            handler.setLevel(self._log_level)
+            handler.setLevel("INFO" if isinstance(handler, logging.FileHandler) else self._log_level)
         self.folder.rewind_history(self.iter, self._validation_due)
         self.folder.write_text("config.py", config_text(self.settings))
         self._image_hashes = store_split(self.data, self._split_hash, self.folder.path)
@@ -322,7 +331,7 @@ class StepRunner(Runner):
         start_backends(self._backends, self.settings, self.folder.path)
 
     @torch.no_grad()
-    def _evaluate(self) -> Evaluation:
+    def evaluate(self) -> Evaluation:
         evaluation = self.evaluator.evaluate(self.model.eval())
         evaluation.scores |= self.evaluator.diagnostics(self.model)
         self.model.train()

@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,15 @@ from mmconsistent.detection.teaching.learner import MAIN
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model, save_checkpoint
 from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
+from mmconsistent.engine.stages import Stage
 from mmconsistent.reports.page import write_report
 from mmconsistent.reports.run_files import BASELINE_FOLDER, METRICS_FILE, read_metrics
 from mmconsistent.scoring.significance import Difference, map_difference
-from mmconsistent.workflows.head_start import HeadStart
+from mmconsistent.workflows.forecast import Run
+from mmconsistent.workflows.head_start import HeadStart, have_same_steps
 
 DISPLACED_BEST = "best_with_unlabeled.pth"
 SETTLING = 0.1  # of the steps with the unlabelled loss; until then the moving average has hardly felt it
@@ -30,6 +35,13 @@ def labeled_only(recipe: Config) -> Config:
     drop_unlabeled(baseline)
     baseline.work_dir = str(Path(recipe.work_dir, BASELINE_FOLDER))
     return baseline
+
+
+def baseline_run(recipe: Config, data: TaskData) -> Run:
+    """The labelled-only run for the forecast, from the step at which its head start will leave it."""
+    baseline, stages = Run(labeled_only(recipe), is_baseline=True), Run(recipe).stages(data)
+    lessons = _first_lessons_of(stages, recipe.model, started_trained=bool(recipe.get("load_from")))
+    return replace(baseline, first_step=lessons.start) if have_same_steps(stages, baseline.stages(data)) else baseline
 
 
 def drop_unlabeled(recipe: Config) -> None:
@@ -48,20 +60,21 @@ def drop_unlabeled(recipe: Config) -> None:
             part["model"]["unlabeled"] = {**(part["model"].get("unlabeled") or {}), "weight": 0.0}
 
 
-def train_and_compare(recipe: Config) -> StepRunner:
+def train_and_compare(recipe: Config, make_runner: Callable[[Config], StepRunner]) -> StepRunner:
     """Train both ways. metrics.json gains ``comparison`` and ``verdict``, and best.pth becomes the better model.
 
     A model from before the unlabelled loss is a labelled-only model. So it cannot stand for the run with unlabelled
     images, while the baseline may offer its best from any step. The baseline goes on from the last such model.
+    ``make_runner`` gives both runs one split.
     """
-    runner = StepRunner(recipe)
+    runner = make_runner(recipe)
     runner.register_hook(_ForgetUntaughtBest())
     runner.register_hook(head_start := HeadStart(labeled_only(recipe), _untaught_steps))
     runner.train()
     if (taught_after := _taught_after(runner)) is None or runner.iter <= taught_after:
         publish(runner.folder, {"verdict": "The run ended before the unlabelled loss began, so nothing is compared."})
         return runner
-    baseline = StepRunner(head_start.recipe(), data=runner.data)
+    baseline = make_runner(head_start.recipe())
     baseline.train()
 
     own = load_checkpoint(_own_best(runner.folder))
@@ -109,11 +122,15 @@ def _taught_after(runner: StepRunner) -> int | None:
 
 
 def _first_lessons(runner: StepRunner) -> range:
+    return _first_lessons_of(runner.train_loop.stages, runner.settings["model"], bool(runner.model.started_trained))
+
+
+def _first_lessons_of(stages: Sequence[Stage], model: Mapping[str, Any], started_trained: bool) -> range:
     """The steps with the unlabelled loss, in the first stage that has any."""
-    for stage in runner.train_loop.stages:
-        own, usual = (settings.get("unlabeled") or {} for settings in (stage.model_settings, runner.settings["model"]))
+    for stage in stages:
+        own, usual = (settings.get("unlabeled") or {} for settings in (stage.model_settings, model))
         schedule = UnlabeledSchedule(**{**usual, **own})
-        starts_at_once = runner.model.started_trained and stage.model_settings.get("student", MAIN) == MAIN
+        starts_at_once = started_trained and stage.model_settings.get("student", MAIN) == MAIN
         steps = stage.steps[0 if starts_at_once else schedule.start_step :]
         if schedule.weight > 0 and steps:
             return steps

@@ -2,23 +2,29 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from mmengine.config import Config
 
 from mmconsistent.data.formats import Paths
 from mmconsistent.data.formats.source import Task
 from mmconsistent.data.images import StrPath
 from mmconsistent.data.once import doing_once
+from mmconsistent.engine.config import check_top_level
 from mmconsistent.engine.distributed import join_job
+from mmconsistent.engine.earlier_run import training_data
+from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.run_folder import RunFolder
-from mmconsistent.engine.runner import StepRunner
 from mmconsistent.engine.scaling import scale_schedule
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.workflows.fit_data import FitData
+from mmconsistent.workflows.forecast import Run, measured, steps_within
 from mmconsistent.workflows.planning import PLANS, continued, default_size, plan
-from mmconsistent.workflows.time_budget import steps_within
+from mmconsistent.workflows.watching import watching
 
 
 @doing_once()
@@ -71,21 +77,31 @@ def fit(
         planned = plan(size, data, train_options, config)
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
-    runs = [recipe]
-    if compare and task == "detection" and recipe.batches.unlabeled > 0:
-        from mmconsistent.workflows import comparison
-
-        runs.append(comparison.labeled_only(recipe))
-    if hours is not None and saved is None:
-        scale_schedule(recipe, steps_within(hours, runs, started))
+    check_top_level(recipe)
+    splits, compared = training_data(recipe, saved), compare and task == "detection" and recipe.batches.unlabeled > 0
+    fits_hours = hours is not None and saved is None
+    runs = measured(_runs(recipe, splits, compared), splits, always_timed=fits_hours)
+    if hours is not None and fits_hours:
+        scale_schedule(recipe, steps_within(hours, runs, splits, started))
         apply_cfg_options(recipe, cfg_options or {})
-    if len(runs) > 1:
-        runner = comparison.train_and_compare(recipe)
-    else:
-        runner = StepRunner(recipe)
-        runner.train()
-    if recipe.model.get("other_detectors"):
-        from mmconsistent.workflows.fast_model import deliver_fast_model
+        runs = [replace(new, costs=old.costs) for new, old in zip(_runs(recipe, splits, compared), runs, strict=True)]
+    with watching(runs, splits) as make_runner:
+        if compared:
+            from mmconsistent.workflows.comparison import train_and_compare
 
-        deliver_fast_model(runner)
+            runner = train_and_compare(recipe, make_runner)
+        else:
+            (runner := make_runner(recipe)).train()
+        if recipe.model.get("other_detectors"):
+            from mmconsistent.workflows.fast_model import deliver_fast_model
+
+            deliver_fast_model(runner)
     return read_metrics(work_dir)
+
+
+def _runs(recipe: Config, splits: TaskData, compared: bool) -> list[Run]:
+    if not compared:
+        return [Run(recipe)]
+    from mmconsistent.workflows.comparison import baseline_run
+
+    return [Run(recipe), baseline_run(recipe, splits)]

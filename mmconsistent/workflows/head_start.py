@@ -18,6 +18,10 @@ from mmconsistent.engine.stages import Stage, plan_stages
 from mmconsistent.reports.run_files import HISTORY_FILE
 
 
+def have_same_steps(first: list[Stage], second: list[Stage]) -> bool:
+    return [(stage.name, stage.steps) for stage in first] == [(stage.name, stage.steps) for stage in second]
+
+
 class HeadStart(Hook):
     """After the last step that two runs share, it fills the second one's folder as if that had come so far itself.
 
@@ -42,10 +46,10 @@ class HeadStart(Hook):
     def before_train(self, runner: StepRunner) -> None:
         loop = runner.train_loop
         self.stages = plan_stages(self.follower, runner.data, runner.seed, loop.settings.max_iters)
-        own, other = ([(stage.name, stage.steps) for stage in stages] for stages in (loop.stages, self.stages))
         # Another hook may keep state that no checkpoint holds, or that names the first run's files.
         hooks = {hook["type"] for hook in self.follower.get("custom_hooks") or []}
-        self.shared_steps = self._steps_alike(runner) if own == other and hooks <= {"EMATeacherHook"} else 0
+        is_alike = have_same_steps(loop.stages, self.stages) and hooks <= {"EMATeacherHook"}
+        self.shared_steps = self._steps_alike(runner) if is_alike else 0
         self._forget_after(runner.iter)
 
     def after_train_iter(self, runner: StepRunner, **_: Any) -> None:

@@ -13,13 +13,15 @@ from mmengine.config import Config
 
 from mmconsistent.data.outputs import write_text
 from mmconsistent.engine.config import check_top_level, config_text, plain_settings
-from mmconsistent.engine.stages import total_steps
+from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.reports.table import write_tables
+from mmconsistent.workflows.forecast import Run, forecast, total_seconds
+from mmconsistent.workflows.rehearsal import rehearse
 from mmconsistent.workflows.sweep_checks import refuse_other_experiments
-from mmconsistent.workflows.time_budget import measure_cost
+from mmconsistent.workflows.watching import duration
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,13 @@ class Sweep:
     def estimate(self) -> str:
         """Times each row on one device here, and assumes that ranks share the work evenly."""
         jobs = self.unfinished
-        costs = {row: measure_cost(job.recipe) for row, job in {job.row: job for job in jobs}.items()}
-        hours = (
-            sum(costs[job.row].fixed + costs[job.row].per_step * (total_steps(job.recipe) or 0) for job in jobs) / 3600
-        )
+        seconds: dict[str, float] = {}
+        for row, job in {job.row: job for job in jobs}.items():
+            print(f"Timing a few steps of {row}: ", end="", flush=True)
+            data = training_data(job.recipe)
+            seconds[row] = total_seconds(forecast([Run(job.recipe, costs=rehearse(job.recipe, data))], data))
+            print(f"a run takes about {duration(seconds[row])}.", flush=True)
+        hours = sum(seconds[job.row] for job in jobs) / 3600
         return (
             f"{len(jobs)} of {len(self.jobs)} runs are unfinished. From their start they take about "
             f"{hours:.2f} hours on one device, or {hours / self.ranks:.2f} hours on {self.ranks}."

@@ -22,7 +22,7 @@ from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history, read_metrics
 from mmconsistent.reports.summary import summary
 from mmconsistent.scoring.significance import Difference
-from mmconsistent.workflows import comparison, demo, fitting, time_budget
+from mmconsistent.workflows import comparison, demo, fitting
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import PLANS, plan
 from tests.helpers import assert_same_weights, offline_recipe, quick_recipe, quick_runner
@@ -108,13 +108,13 @@ def test_fit_takes_over_an_earlier_models_network_and_finds_validation_images(de
 def test_best_is_the_better_model_also_after_a_resume(scenes, tmp_path, monkeypatch):
     for value, resume in ((-0.1, False), (0.1, True)):
         monkeypatch.setattr(comparison, "map_difference", lambda *_, value=value: Difference(value, None))
-        comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=resume))
+        comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=resume), StepRunner)
         assert_same_weights(
             tmp_path / "best.pth", tmp_path / ("labeled_only/step_4.pth" if value < 0 else "step_4.pth")
         )
         before = (tmp_path / "best.pth").read_bytes()
         with pytest.raises(UserError, match="Cannot resume"):
-            comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=True, seed=1))
+            comparison.train_and_compare(quick_recipe(scenes, tmp_path, resume=True, seed=1), StepRunner)
         assert (tmp_path / "best.pth").read_bytes() == before
 
 
@@ -130,10 +130,10 @@ def test_a_model_from_before_the_unlabelled_loss_stands_only_for_the_baseline(sc
     def falling(runner):
         return Evaluation({"mAP": (1 - runner.iter / 10) / (1 if runner.cfg.batches.unlabeled else 2)})
 
-    monkeypatch.setattr(StepRunner, "_evaluate", falling)
+    monkeypatch.setattr(StepRunner, "evaluate", falling)
     monkeypatch.setattr(DetectionEvaluator, "figures", lambda *_: {})
     monkeypatch.setattr(comparison, "map_difference", lambda *_: Difference(-0.1, None))
-    comparison.train_and_compare(quick_recipe(scenes, tmp_path, {"train_cfg.val_interval": 1}))
+    comparison.train_and_compare(quick_recipe(scenes, tmp_path, {"train_cfg.val_interval": 1}), StepRunner)
     metrics = read_metrics(tmp_path)
     assert metrics["comparison"]["steps"] == {"with_unlabeled": 3, "labeled_only": 1}  # the loss begins after step 2
     assert metrics["delivered"] == {"step": 1, "mAP": 0.9}  # which both runs share
@@ -215,16 +215,6 @@ def test_a_tiled_run_trains_scores_and_predicts_alike(scenes, tmp_path):
     scored = runner.evaluator.detections
     assert mmconsistent.predict(model, path)[0].boxes == pytest.approx(scored[scored[:, 0] == 0, 1:5], abs=1e-3)
     assert "tiles" in mmconsistent.export(tmp_path, "detector", tmp_path / "plain.pth")
-
-
-def test_a_time_budget_sets_the_steps(scenes, tmp_path, monkeypatch):
-    clock = iter(range(10**6))  # a second passes whenever the trial looks at the clock: once a step
-    monkeypatch.setattr(time_budget, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))}))
-    monkeypatch.setattr(time_budget, "TRIAL_STEPS", 3)
-    recipe = quick_recipe(scenes, tmp_path)
-    assert 1580 < time_budget.steps_within(1, [recipe, comparison.labeled_only(recipe)], started=0) < 1620
-    with pytest.raises(UserError, match="no time to train"):
-        time_budget.steps_within(0.001, [recipe], started=0)
 
 
 def test_the_demo_prints_both_scores(tmp_path, capsys, monkeypatch):

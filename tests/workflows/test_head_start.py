@@ -52,7 +52,7 @@ def assert_same_run(folder, other):
 @pytest.mark.parametrize("settings", [{}, LABELS_FIRST], ids=["within a stage", "a whole stage"])
 def test_the_baseline_skips_the_shared_steps_and_ends_as_if_it_had_taken_them(settings, scenes, tmp_path, steps_taken):
     settings = settings | {"train_cfg.val_interval": 1}
-    comparison.train_and_compare(quick_recipe(scenes, tmp_path / "both", settings, image_size=32))
+    comparison.train_and_compare(quick_recipe(scenes, tmp_path / "both", settings, image_size=32), StepRunner)
     assert steps_taken == [0, 1, 2, 3, 2, 3]
     StepRunner(comparison.labeled_only(quick_recipe(scenes, tmp_path / "alone", settings, image_size=32))).train()
     assert_same_run(tmp_path / "both/labeled_only", tmp_path / "alone/labeled_only")
@@ -62,14 +62,16 @@ def test_a_head_start_from_steps_that_are_taken_again_is_dropped(scenes, tmp_pat
     with monkeypatch.context() as patch:
         patch.setattr(StepRunner, "save_progress", lambda _: 1 / 0)  # killed before its first checkpoint
         with pytest.raises(ZeroDivisionError):
-            comparison.train_and_compare(quick_recipe(scenes, tmp_path, image_size=32))
+            comparison.train_and_compare(quick_recipe(scenes, tmp_path, image_size=32), StepRunner)
     assert (tmp_path / "labeled_only/step_2.pth").exists()
     steps_taken.clear()
-    comparison.train_and_compare(quick_recipe(scenes, tmp_path, {"model.unlabeled.start_step": 0}, image_size=32))
+    comparison.train_and_compare(
+        quick_recipe(scenes, tmp_path, {"model.unlabeled.start_step": 0}, image_size=32), StepRunner
+    )
     assert steps_taken == [0, 1, 2, 3] * 2
 
 
 def test_with_a_users_hook_the_baseline_takes_every_step(scenes, tmp_path, steps_taken):
     hooks = {"custom_hooks": [{"type": "EmptyCacheHook"}]}
-    comparison.train_and_compare(quick_recipe(scenes, tmp_path, hooks, image_size=32))
+    comparison.train_and_compare(quick_recipe(scenes, tmp_path, hooks, image_size=32), StepRunner)
     assert steps_taken == [0, 1, 2, 3] * 2

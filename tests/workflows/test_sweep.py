@@ -12,7 +12,7 @@ from mmconsistent.detection.detectors.base import DetectorChoice
 from mmconsistent.engine.config import config_text, plain_settings, read_config
 from mmconsistent.reports.run_files import read_metrics
 from mmconsistent.reports.table import write_tables
-from mmconsistent.workflows import time_budget
+from mmconsistent.workflows import rehearsal
 from tests.helpers import ROOT, quick_arguments
 
 
@@ -26,7 +26,7 @@ def test_a_sweep_goes_on_where_it_stopped_and_refuses_other_settings(scenes, tmp
         printed = capsys.readouterr()
         return code, printed.out + printed.err
 
-    monkeypatch.setattr(time_budget, "TRIAL_STEPS", 2)
+    monkeypatch.setattr(rehearsal, "TIMED_STEPS", 0)
     assert "1 of 1 runs are unfinished" in sweep("--folds", "1")[1]
     score = 100 * read_metrics(folder / "demo/percent50_fold1")["mAP"]
     assert f"| demo | {score:.1f} (missing folds: 2) |" in sweep("--folds", "1", "2", "--only", "table")[1]

@@ -10,7 +10,7 @@ from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.sets import DetectionData, read_photo
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
-from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
+from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel, ViewSupply
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.engine.units import SettingsOf, Steps
 from mmconsistent.engine.unreadable import read_or_replace
@@ -81,6 +81,17 @@ class DetectionBatches(BatchSource):
 
     def describe(self) -> str:
         return f"{self.counts['labeled']} labelled + {self.counts['unlabeled']} unlabelled images"
+
+    def phases(self) -> list[int]:
+        return sorted({0, self.schedule.start_step, min(self.schedule.teacher_start_step, self.schedule.start_step)})
+
+    def view_supply(self) -> ViewSupply | None:
+        if self.counts["unlabeled"]:
+            tiles = len(self.data.unlabeled.paths) * self.data.framing.tiling**2
+            return ViewSupply("unlabeled", round(tiles), self.counts["unlabeled"])
+        if self.views_per_image:
+            return ViewSupply("labeled", self.views_per_image * len(self.data.labeled), self.counts["labeled"])
+        return None
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}

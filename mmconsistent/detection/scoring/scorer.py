@@ -1,6 +1,5 @@
 """Running a detector over a labelled set, and scoring what it finds. Training's validation and ``test`` share it."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from functools import partial
 import numpy as np
 from mmengine.dist import get_dist_info
 from mmengine.structures import InstanceData
-from rich.console import Console
-from rich.progress import track
 
 from mmconsistent.data.class_matching import ClassMatch, match_classes
 from mmconsistent.data.detection_set import DetectionSet
@@ -23,7 +20,7 @@ from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.interfaces import Evaluation
-from mmconsistent.engine.loading import prefetch
+from mmconsistent.engine.whole_set import each_batch
 from mmconsistent.scoring.box_metrics import COCO_BOX_LIMIT, box_limit, score_boxes
 from mmconsistent.scoring.significance import map_interval
 
@@ -93,9 +90,9 @@ def find_rows(
     own = share_of(len(paths), rank, ranks)
     batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
     rows = [np.zeros((0, 7))]
-    with closing(prefetch(partial(_read_batch, paths, framing, batches, skip_unreadable), range(len(batches)))) as read:
-        hidden = rank > 0 or not sys.stderr.isatty()
-        for views in track(read, "Scoring", len(batches), console=Console(stderr=True), transient=True, disable=hidden):
+    load = partial(_read_batch, paths, framing, batches, skip_unreadable)
+    with closing(each_batch(load, len(batches), "Scoring")) as read:
+        for views in read:
             for index, found in zip(views, find(list(views.values())), strict=True):
                 rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
     return np.concatenate(gather_lists(rows))

@@ -1,0 +1,55 @@
+"""Going through a whole set of images, as scoring does, or through a sample that tells how long that takes."""
+
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from mmengine.dist import is_main_process
+from rich.console import Console
+from rich.progress import track
+
+from mmconsistent.engine.loading import Loaded, prefetch
+
+
+@dataclass
+class Sampling:
+    skipped_seconds: float = 0.0  # what the batches that were left out would have taken
+
+
+_sampling: ContextVar[Sampling | None] = ContextVar("sampling", default=None)
+_has_own_bar: ContextVar[bool] = ContextVar("has_own_bar", default=True)
+
+
+@contextmanager
+def without_own_bar() -> Iterator[None]:
+    """For a caller that shows a progress bar itself."""
+    token = _has_own_bar.set(False)
+    try:
+        yield
+    finally:
+        _has_own_bar.reset(token)
+
+
+@contextmanager
+def first_batches_only() -> Iterator[Sampling]:
+    """Inside, ``each_batch`` stops after one batch, so results are good for nothing but timing."""
+    token = _sampling.set(sampling := Sampling())
+    try:
+        yield sampling
+    finally:
+        _sampling.reset(token)
+
+
+def each_batch(load: Callable[[int], Loaded], batches: int, label: str) -> Generator[Loaded, None, None]:
+    """``load(number)`` for each batch, with a progress bar on a terminal."""
+    if sampling := _sampling.get():
+        started = time.monotonic()
+        yield from map(load, range(min(1, batches)))
+        sampling.skipped_seconds += max(0, batches - 1) * (time.monotonic() - started)
+        return
+    hidden = not (is_main_process() and sys.stderr.isatty() and _has_own_bar.get())
+    with closing(prefetch(load, range(batches))) as loaded:
+        yield from track(loaded, label, batches, console=Console(stderr=True), transient=True, disable=hidden)
