@@ -155,8 +155,9 @@ class Splitter(Generic[Labelled]):
         trained = self.history.trained or TrainedImages()
         if not self.history.resumed:
             self._notes.listed = self._count_listed()
+            known = [*self.listed.paths.subset(~_among(self.listed.paths, pool.paths)), *self.val.paths]
             trained = trained.extended(
-                [*self.labeled.paths, *pool.paths], self.val.paths, self.search or not self.read_val
+                [*self.labeled.paths, *pool.paths], self.val.paths, self.search or not self.read_val, known
             )
         return StoredSplit(
             classes=self.classes,

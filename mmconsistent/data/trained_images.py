@@ -25,6 +25,7 @@ class TrainedImages:
     looks: np.ndarray = field(default_factory=lambda: np.zeros((0, LOOK_SIDE, LOOK_SIDE), np.int8))  # (N, 16, 16)
     places: np.ndarray = field(default_factory=_no_numbers)  # hashed paths, of runs that did not look at their images
     scored: np.ndarray = field(default_factory=_no_numbers)  # digests of the latest run's validation images
+    labelled: np.ndarray = field(default_factory=_no_numbers)  # digests, or hashed paths, of all that came with labels
 
     @classmethod
     def load(cls, path: Path) -> "TrainedImages":
@@ -35,16 +36,19 @@ class TrainedImages:
         with written_atomically(path) as file:
             np.savez(file, **vars(self))
 
-    def extended(self, trained: Sequence[str], val: Sequence[str], by_content: bool) -> "TrainedImages":
+    def extended(
+        self, trained: Sequence[str], val: Sequence[str], by_content: bool, labelled: Sequence[str] = ()
+    ) -> "TrainedImages":
         """What a run has seen that starts from this one's model."""
         scored = np.unique(read_thumbnails(val)["digest"]) if by_content or len(self.digests) else _no_numbers()
+        known = np.union1d(self.labelled, read_thumbnails(labelled)["digest"] if by_content else _places(labelled))
         if not by_content:
-            return TrainedImages(self.digests, self.looks, np.union1d(self.places, _places(trained)), scored)
+            return TrainedImages(self.digests, self.looks, np.union1d(self.places, _places(trained)), scored, known)
         thumbnails = read_thumbnails(trained)
         looks = np.concatenate([self.looks, looks_of(thumbnails)]).reshape(-1, LOOK_SIDE**2)
         distinct = np.unique(looks.view(f"V{LOOK_SIDE**2}")).view(np.int8).reshape(-1, LOOK_SIDE, LOOK_SIDE)
         digests = np.union1d(self.digests, thumbnails["digest"])
-        return TrainedImages(digests[digests > 0], distinct, self.places, scored)
+        return TrainedImages(digests[digests > 0], distinct, self.places, scored, known)
 
     @once
     def has_seen(self, paths: Sequence[str], surely: bool) -> np.ndarray:
@@ -56,6 +60,10 @@ class TrainedImages:
             is_open = ~is_seen & ~np.isin(thumbnails["digest"], self.scored)
             is_seen[is_open] = resemble(looks_of(thumbnails[is_open]), self.looks, surely)
         return is_seen
+
+    def had_labels(self, paths: Sequence[str], digests: np.ndarray) -> np.ndarray:
+        """(N,) bool: the file came with labels, for training or for validation."""
+        return np.isin(digests, np.union1d(self.labelled, self.scored)) | np.isin(_places(paths), self.labelled)
 
     def was_scored(self, paths: Sequence[str]) -> np.ndarray:
         return np.isin(read_thumbnails(paths)["digest"], self.scored)

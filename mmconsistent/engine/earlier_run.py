@@ -58,7 +58,7 @@ def store_split(data: TaskData, split_hash: str, folder: Path) -> dict[str, Any]
     if (split := data.stored_split()) is None:
         return {}
     replace(split, split_hash=split_hash).save(folder)
-    names = "digests", "places", "scored"
+    names = "digests", "places", "scored", "labelled"
     return {_HASHES: {name: torch.tensor(getattr(split.trained, name).view("<i8")) for name in names}}
 
 
