@@ -152,10 +152,15 @@ def _new_file(path: Path) -> Iterator[IO[bytes]]:
         refuse_existing(path)
 
 
-def _write_in_tree(path: Path, text: str) -> None:
+def write_in_tree(path: Path, text: str) -> None:
     """The tree as a whole is atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())
+
+
+def xml_text(root: ElementTree.Element) -> str:
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode") + "\n"
 
 
 def _rounded(parts: Iterable[Part]) -> Iterator[_Rounded]:
@@ -208,11 +213,9 @@ def _write_voc(parts: Iterable[_Rounded], out: Path, root: Path) -> None:
             for label, corners, score, crowd in _objects(detections, scores, index):
                 box = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True))
                 _add_children(annotation, object={"name": label, "difficult": crowd, "score": score, "bndbox": box})
-            ElementTree.indent(annotation)
-            text = ElementTree.tostring(annotation, "unicode") + "\n"
-            _write_in_tree(out / "Annotations" / name.with_suffix(".xml"), text)
+            write_in_tree(out / "Annotations" / name.with_suffix(".xml"), xml_text(annotation))
             stems.append(f"{name.with_suffix('')}\n")
-    _write_in_tree(out / "ImageSets/Main/train.txt", "".join(stems))
+    write_in_tree(out / "ImageSets/Main/train.txt", "".join(stems))
 
 
 def _add_children(parent: ElementTree.Element, /, **children: Any) -> None:
@@ -224,37 +227,54 @@ def _add_children(parent: ElementTree.Element, /, **children: Any) -> None:
 
 
 def _write_yolo(parts: Iterable[_Rounded], out: Path, root: Path) -> None:
-    """Without scores: YOLO's trainers refuse a sixth column."""
     links = _Links(root, out / "images")
     for detections, _ in parts:
-        detections = detections if detections.sizes.all() else detections.upright()
-        corners = detections.boxes / np.tile(detections.sizes[detections.owners], 2)
-        fractions = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
-        for index, name in enumerate(map(links.add, detections.paths)):
-            span = detections.span(index)
-            rows = zip(detections.labels[span], fractions[span], strict=True)
-            lines = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in rows)
-            _write_in_tree(out / "labels" / name.with_suffix(".txt"), "".join(lines))
-    settings = {"train": "images", "names": dict(enumerate(detections.classes))}
-    _write_in_tree(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+        write_yolo_labels(detections, map(links.add, detections.paths), out)
+    write_yolo_settings(detections.classes, out)
 
 
-class _Links:
-    """Links images into a folder, each under a name whose stem no other has in any letter case."""
+def write_yolo_labels(detections: DetectionSet, names: Iterable[PurePosixPath], out: Path) -> None:
+    """``names`` are the images' below ``out/images``. There are no scores: YOLO's trainers refuse a sixth column."""
+    detections = detections if detections.sizes.all() else detections.upright()
+    corners = detections.boxes / np.tile(detections.sizes[detections.owners], 2)
+    fractions = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
+    for index, name in enumerate(names):
+        span = detections.span(index)
+        rows = zip(detections.labels[span], fractions[span], strict=True)
+        lines = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in rows)
+        write_in_tree(out / "labels" / name.with_suffix(".txt"), "".join(lines))
 
-    def __init__(self, root: Path, folder: Path) -> None:
-        self.root, self.folder = root, folder
+
+def write_yolo_settings(classes: Sequence[str], out: Path) -> None:
+    settings = {"train": "images", "names": dict(enumerate(classes))}
+    write_in_tree(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+
+
+class ImageNames:
+    """Gives each image a name whose stem no other has in any letter case."""
+
+    def __init__(self) -> None:
         self._taken = {"classes"}  # labels/classes.txt would be read as a list of names
 
-    def add(self, image: str) -> PurePosixPath:
-        path = Path(image)
-        parts = path.relative_to(self.root).parts if path.is_relative_to(self.root) else (path.name,)
+    def take(self, *parts: str) -> PurePosixPath:
         wanted = PurePosixPath(*map(_plain_name, parts))
         wanted = wanted if is_image_name(wanted.name) else wanted.with_name(f"{wanted.name}.jpg")
         stem = fitting_stem(wanted.stem)
         numbered = (wanted.with_stem(f"{stem}_{number}" if number > 1 else stem) for number in count(1))
         name = next(name for name in numbered if str(name.with_suffix("")).casefold() not in self._taken)
         self._taken.add(str(name.with_suffix("")).casefold())
+        return name
+
+
+class _Links:
+    """Links images into a folder."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self.root, self.folder, self._names = root, folder, ImageNames()
+
+    def add(self, image: str) -> PurePosixPath:
+        path = Path(image)
+        name = self._names.take(*path.relative_to(self.root).parts if path.is_relative_to(self.root) else [path.name])
         link = self.folder / name
         link.parent.mkdir(parents=True, exist_ok=True)
         try:

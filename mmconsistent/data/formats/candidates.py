@@ -22,6 +22,7 @@ from mmconsistent.data.formats.places import home, place, split_of
 from mmconsistent.data.formats.source import Kind, Source, Sources, Task
 from mmconsistent.data.formats.survey import PER_IMAGE_SUFFIXES, Survey, is_prediction
 from mmconsistent.data.formats.table import LABEL_COLUMNS, NoLabelTable, read_table
+from mmconsistent.data.formats.unchecked import untouched_suggestions
 from mmconsistent.errors import UserError
 
 DOCUMENTS: tuple[Kind, ...] = ("coco", "cvat", "label studio", "label csv")  # one file for many images
@@ -43,6 +44,9 @@ def list_candidates(survey: Survey, task: Task | None) -> Candidates:
     labels += map(data_file_sources, data_files)
     for sources in per_image_candidates(survey, PER_IMAGE_SUFFIXES, data_files):
         (predictions if _is_predicted_tree(sources) else labels).append(sources)
+    if untouched := untouched_suggestions(labels, survey.folder):
+        labels.remove(untouched)
+        predictions.append(untouched)
     if not labels:
         labels = per_image_candidates(survey.label_files_outside(), PER_IMAGE_SUFFIXES)
     if not labels and (damaged := [fault for fault in faults if not isinstance(fault, NoLabelTable)]):

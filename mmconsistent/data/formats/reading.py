@@ -21,6 +21,7 @@ from mmconsistent.data.formats.locate import split_folder
 from mmconsistent.data.formats.pairing import read_per_image
 from mmconsistent.data.formats.places import is_unlabelled_folder
 from mmconsistent.data.formats.source import YOLO_KINDS, Findings, Reading, Source
+from mmconsistent.data.formats.unchecked import without_unchecked
 from mmconsistent.data.formats.voc import parse_voc
 from mmconsistent.data.formats.yolo import read_yolo
 from mmconsistent.data.images import PathList
@@ -35,7 +36,11 @@ _MANY_IMAGES = 10
 
 @once
 def read_source(source: Source, images: Path | None = None) -> Reading:
-    """The labels as they are written. Raises only where nothing can be read."""
+    """The labels as they are written, but for a model's that nobody has checked. Raises where nothing can be read."""
+    return without_unchecked(_read_as_written(source, images), source)
+
+
+def _read_as_written(source: Source, images: Path | None) -> Reading:
     if images is not None and not images.is_dir():
         raise UserError(f"{images}: no such folder.")
     if images and source.kind in ("coco", "voc", "labelme", "yolo"):
