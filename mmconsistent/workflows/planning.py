@@ -13,6 +13,7 @@ from mmconsistent.data.images import StrPath
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.opening import open_model
+from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
 from mmconsistent.workflows.fit_data import PATH_SETTINGS, FitData
@@ -53,7 +54,7 @@ def plan(size: str, data: FitData, options: Mapping[str, Any], config: StrPath |
     if init := options.get("init"):
         recipe.load_from = str(init)  # it bears on the split
         with suppress(UserError):  # bare weights name no network; the runner loads them, or says why not
-            earlier = None if options.get("detector") else open_model(str(init)).meta.config
+            earlier = open_model(str(init)).meta.config
     if data.task == "detection":
         from mmconsistent.workflows.planning_detection import adjust_detection  # only this needs MMDetection
 
@@ -62,6 +63,7 @@ def plan(size: str, data: FitData, options: Mapping[str, Any], config: StrPath |
         _adjust_classification(recipe, chosen)
         if earlier and "backbone" in earlier["model"]:
             recipe.model.update({key: earlier["model"].get(key) for key in ("backbone", "grid_pooling", "head")})
+            scale_sizes(recipe, earlier["data"]["image_size"])
     return recipe
 
 

@@ -29,8 +29,8 @@ def adjust_detection(
     if plan:
         most = options.get("image_size") or recipe.data.image_size
         size, tiling = size_for_objects(data.labeled, options.get("image_size") or round(LEAST_SIZE_SHARE * most), most)
-        if earlier and is_our_own(earlier["model"]["detector"]) and "tiling" in earlier["data"]:
-            size, tiling = earlier["data"]["image_size"], earlier["data"]["tiling"]  # its objects keep their size
+        if earlier and _sets_the_size(earlier, most):
+            size, tiling = earlier["data"]["image_size"], earlier["data"].get("tiling", 1.0)
         scale_sizes(recipe, size)
         recipe.data.tiling = tiling
         framing = Framing(size, tiling=tiling)
@@ -41,12 +41,18 @@ def adjust_detection(
             _let_the_detector_teach(recipe)
         elif cpu_has_bfloat16() and not torch.cuda.is_available():
             recipe.stages.main.optim_wrapper = {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
-    if earlier:
+    if earlier and not options.get("detector"):
         adopt_detectors(recipe, earlier)
     if not len(data.unlabeled.paths):
         drop_unlabeled(recipe)
     if torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < SMALL_GPU_BYTES:
         recipe.batches.micro_batches = 2 * recipe.batches.get("micro_batches", 1)
+
+
+def _sets_the_size(earlier: Mapping[str, Any], most: int) -> bool:
+    """A run of ``fit`` does, so that its objects keep their size. Another run does if the recipe can afford it."""
+    is_a_run = "train_cfg" in earlier  # and not another library's file
+    return is_a_run and ("tiling" in earlier["data"] or earlier["data"]["image_size"] <= most)
 
 
 def _let_the_detector_teach(recipe: Config) -> None:
