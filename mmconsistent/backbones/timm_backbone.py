@@ -147,7 +147,17 @@ class TimmBackbone(nn.Module):
         if patch != PLAIN_STRIDE:
             size = [(side + PLAIN_STRIDE - 1) // PLAIN_STRIDE * patch for side in images.shape[2:]]
             images = F.interpolate(images, size, mode="bilinear")
-        return tuple(self.model.forward_intermediates(images, self._indices, norm=True, intermediates_only=True))
+        blocks = self.model.forward_intermediates(
+            images, self._indices, norm=True, output_fmt="NLC", intermediates_only=True
+        )
+        return tuple(self._on_grid(tokens.transpose(1, 2), images).contiguous() for tokens in blocks)
+
+    def _on_grid(self, patches: Tensor, images: Tensor) -> Tensor:
+        """(B, C, h × w) -> (B, C, h, w). timm finds the grid with ``math.ceil``, which would fix a traced size."""
+        embedding = self.model.patch_embed
+        patch, rounds_up = embedding.patch_size[0], getattr(embedding, "dynamic_img_pad", False)
+        rows = (images.shape[2] + (patch - 1 if rounds_up else 0)) // patch
+        return patches.reshape(patches.shape[0], patches.shape[1], rows, -1)
 
     def _final_map(self, images: Tensor) -> Tensor:
         if self._required_size is not None and images.shape[-2:] != self._required_size:
@@ -156,7 +166,7 @@ class TimmBackbone(nn.Module):
         if features.ndim == 3:  # (B, prefix + patches, C)
             patches = features[:, getattr(self.model, "num_prefix_tokens", 0) :].transpose(1, 2)
             if getattr(self.model, "dynamic_img_size", False):
-                return patches.unflatten(2, self.model.patch_embed.dynamic_feat_size(images.shape[-2:]))
+                return self._on_grid(patches, images)
             side = isqrt(patches.shape[2])
             return patches.unflatten(2, (side, side) if side * side == patches.shape[2] else (-1, 1))
         if features.ndim == 2:

@@ -10,12 +10,13 @@ from mmconsistent.classification.data import ClassificationData
 from mmconsistent.classification.elastic import deform, elastic_field
 from mmconsistent.classification.sampling import Sampler, make_sampler
 from mmconsistent.classification.subclusters import Subclusters
-from mmconsistent.classification.views import Augmentation, View, decoded_side, resize_square, stack_views
+from mmconsistent.classification.views import Augmentation, View, stack_views
 from mmconsistent.data.samplers import keyed_rng, share_of
 from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.engine.units import Pixels
+from mmconsistent.inference.squares import decoded_side, resize_square
 
 
 @BATCHES.register_module()

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import cv2
 import numpy as np
 
-from mmconsistent.classification.views import resize_square
 from mmconsistent.data.classification_set import ClassificationSet
+from mmconsistent.inference.squares import resize_square
 
 _SIDE = 256  # sharpness compares only at one size
 _OVEREXPOSED = 250

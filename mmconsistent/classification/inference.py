@@ -9,10 +9,10 @@ import torch
 from mmengine.dist import get_dist_info
 from torch import Tensor
 
-from mmconsistent.classification.views import decoded_side, resize_square
 from mmconsistent.data.samplers import share_of
 from mmconsistent.engine.distributed import current_device, gather_lists
 from mmconsistent.engine.loading import prefetch
+from mmconsistent.inference.squares import decoded_side, resize_square
 
 ReadImage = Callable[[int, int], np.ndarray]  # position and least long side -> uint8 RGB (H, W, 3)
 

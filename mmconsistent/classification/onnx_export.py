@@ -26,6 +26,6 @@ class ClassifierGraph(nn.Module):
 def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
     predictor = ClassifierPredictor([checkpoint])
     facts: dict[str, Any] = {"task": "classification", "classes": predictor.classes, "image_size": predictor.image_size}
-    facts["pixel_range"] = checkpoint.meta.pixel_range
+    facts |= {"pixel_range": checkpoint.meta.pixel_range, "label_numbers": predictor.label_numbers}
     graph = ClassifierGraph(predictor.models[0].cpu())
     return write_onnx(graph, graph.OUTPUT_AXES, predictor.image_size, facts, out)

@@ -9,7 +9,7 @@ from torch import Tensor
 from mmconsistent.classification.classifier import Classifier
 from mmconsistent.classification.inference import prepare_image, probabilities_and_features
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
-from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.devices import chosen_device
 from mmconsistent.errors import UserError
 
 
@@ -22,13 +22,14 @@ class ClassifierPredictor:
         classes, image_size: The first checkpoint's.
         label_numbers: The number of each class in the label map that it was trained with.
         pixel_ranges: The distinct ones among the checkpoints'.
-        models: In eval mode, on the GPU if there is one.
+        models: In eval mode, on ``device``; by default on the GPU if there is one.
     """
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], flips: bool = False) -> None:
+    def __init__(self, checkpoints: Sequence[Checkpoint], flips: bool = False, device: str | int | None = None) -> None:
         if not checkpoints:
             raise UserError("Give at least one model.")
         self.models = [_restore_classifier(checkpoint) for checkpoint in checkpoints]
+        self.to(device)
         if len(self.models) > 1 and not all(model.has_named_classes for model in self.models):
             raise UserError("Discovery models do not average: each run numbers its groups in its own way.")
         self.classes, self.flips = self.models[0].classes, flips
@@ -41,6 +42,10 @@ class ClassifierPredictor:
         self.pixel_ranges = [values for number, values in enumerate(ranges) if values not in ranges[:number]]
         self._range_numbers = [self.pixel_ranges.index(values) for values in ranges]
         self.label_numbers: list[int] = checkpoints[0].meta.details.get("label_numbers", list(range(len(self.classes))))
+
+    def to(self, device: str | int | None) -> None:
+        for model in self.models:
+            model.to(chosen_device(device))
 
     def prepare(self, image: np.ndarray) -> Tensor:
         """uint8 RGB (H, W, 3) -> uint8 (3, image_size, image_size), as in validation."""
@@ -74,4 +79,4 @@ def _restore_classifier(checkpoint: Checkpoint) -> Classifier:
             f"A {type(model).__name__} model has no classes of its own. Train a classifier on its backbone with "
             "--backbone, or give `predict` a few --examples of each class."
         )
-    return model.to(current_device())
+    return model

@@ -1,14 +1,18 @@
 """What the engine and the workflows know of classification."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from mmconsistent.classification.inference import map_images
 from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.classification.testing import score_classifier
+from mmconsistent.data.class_matching import match_classes
 from mmconsistent.engine.checkpoint import Checkpoint
 from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.scoring import was_trained_on
 from mmconsistent.engine.tasks import Export, Task
-from mmconsistent.errors import UserError
+from mmconsistent.inference.options import check_classifier_options
+from mmconsistent.scoring.classifiers import evaluate_answers, read_samples
 
 
 class ClassificationTask(Task):
@@ -17,18 +21,24 @@ class ClassificationTask(Task):
     headline_scores: tuple[str, ...] = ("accuracy", "macro_f1", "silhouette")
 
     def predictor(
-        self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool, image_size: int | None
+        self,
+        checkpoints: Sequence[Checkpoint],
+        threshold: float | None,
+        flips: bool,
+        image_size: int | None,
+        device: str | int | None = None,
     ) -> ClassifierPredictor:
-        if threshold is not None:
-            raise UserError("A threshold applies to detectors only.")
-        if image_size is not None:
-            raise UserError(
-                "--image-size applies to detectors only: a classifier sees the size that it was trained at."
-            )
-        return ClassifierPredictor(checkpoints, flips)
+        check_classifier_options(threshold, image_size)
+        return ClassifierPredictor(checkpoints, flips, device)
 
     def score(self, checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
-        return score_classifier(checkpoint, request)
+        samples = replace(read_samples(request), pixel_range=checkpoint.meta.pixel_range)
+        predictor = ClassifierPredictor([checkpoint])
+        model, size = predictor.models[0], request.image_size or predictor.image_size
+        match = match_classes(predictor.classes, samples.classes, samples.labels, request.rename)
+        (logits,) = map_images(lambda images: [model.predict_logits(images)], samples.read, len(samples), size)
+        seen = was_trained_on(checkpoint, samples.paths)
+        return evaluate_answers(samples, logits.argmax(axis=1), predictor.classes, match, size, seen)
 
     def exports(self) -> dict[str, Export]:
         from mmconsistent.classification.onnx_export import export_onnx  # only this needs ONNX Runtime

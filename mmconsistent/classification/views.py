@@ -24,17 +24,6 @@ View = dict[str, np.ndarray]
 _BLUR_SIGMAS = (0.1 / 224, 2 / 224)  # SimCLR's, as shares of the side
 
 
-def resize_square(image: np.ndarray, size: int) -> np.ndarray:
-    """The whole image (H, W, 3), stretched to a square. Evaluation does nothing else."""
-    shrinks = min(image.shape[:2]) >= size
-    return cv2.resize(image, (size, size), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
-
-
-def decoded_side(size: int) -> int:
-    """The long side to decode at least, so that the short side too covers ``size`` in all but panoramas."""
-    return 2 * size
-
-
 @dataclass(frozen=True)
 class Augmentation:
     """A batch source's ``augment``. The defaults change nothing. Every view of every image gets its own draw.

@@ -5,13 +5,19 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, or another library's detector")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, a checkpoint, an exported file, or another library's detector"
+    )
     parser.add_argument("input", metavar="INPUT", help="an image, a folder of images, or a video")
-    parser.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new file or folder")
+    parser.add_argument(
+        "--out", required=True, type=Path, metavar="PATH", help="a new file or folder; for a video, also a .mp4 file"
+    )
     parser.add_argument(
         "--format", choices=("coco", "yolo", "voc", "csv", "kaggle"), help="default: csv for a .csv file, else coco"
     )
-    parser.add_argument("--draw", action="store_true", help="also write pictures with the predictions drawn in")
+    parser.add_argument(
+        "--draw", action="store_true", help="also write the pictures or the video, with the predictions drawn in"
+    )
     parser.add_argument("--threshold", type=float, help="detectors: one score threshold, not the run's per-class ones")
     parser.add_argument("--image-size", type=int, metavar="PX", help="detectors: the long side, not the run's own")
     parser.add_argument(
@@ -23,19 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--every", type=int, default=1, metavar="N", help="videos: take every N-th frame")
     parser.add_argument("--batch-size", type=int, default=8, metavar="N")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU for a checkpoint, else the CPU)")
 
 
 def run(args: argparse.Namespace) -> int:
+    from mmconsistent.workflows.inputs import is_video
     from mmconsistent.workflows.opening import load
-    from mmconsistent.workflows.predicting import predict_to_files
+    from mmconsistent.workflows.predicting import check_request, predict_to_files
     from mmconsistent.workflows.prediction_files import OutputPaths
 
-    options = {name: getattr(args, name) for name in ("threshold", "flips", "image_size", "examples")}
-    model = load(args.model, *args.ensemble, **options)
-    totals = predict_to_files(model, args.input, args.out, args.format, args.draw, args.every, args.batch_size)
-    outputs = OutputPaths(args.out)
-    print(f"{totals.images:,} images" + (f", {totals.boxes:,} boxes" if totals.boxes else "") + f": {args.out}")
-    print(f"Most worth labelling next: {outputs.ranking}")
-    if args.draw:
-        print(f"Pictures: {outputs.drawn}")
+    options = {name: getattr(args, name) for name in ("threshold", "flips", "image_size", "examples", "device")}
+    request = args.input, args.out, args.format, args.draw, args.every, args.batch_size
+    check_request(*request)
+    totals = predict_to_files(load(args.model, *args.ensemble, **options), *request)
+    outputs, has_frames = OutputPaths(args.out), is_video(Path(args.input))
+    found = f", {totals.boxes:,} boxes" if totals.boxes else ""
+    print(f"{totals.images:,} {'frames' if has_frames else 'images'}{found}: {args.out}")
+    if not outputs.is_video:
+        print(f"Most worth labelling next: {outputs.ranking}")
+        if args.draw:
+            print(f"Video: {outputs.drawn_video}" if has_frames else f"Pictures: {outputs.drawn}")
+    if outputs.is_video or (has_frames and args.draw):
+        print(f"By frame and time: {outputs.table}")
     return 0

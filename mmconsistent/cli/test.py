@@ -17,7 +17,9 @@ _FORMS = "`mmconsistent test MODEL --data PATH`, or `mmconsistent test CONFIG MO
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --data PATH [options]\n       %(prog)s CONFIG MODEL [options]"
-    parser.add_argument("first", metavar="MODEL", help="a run folder, a checkpoint, hf:NAME or another library's file")
+    parser.add_argument(
+        "first", metavar="MODEL", help="a run folder, a checkpoint, an exported file, hf:NAME or another library's file"
+    )
     second = parser.add_argument("second", metavar="CONFIG MODEL", help="scores on the config's validation set")
     second.required = False  # with nargs="?", no option could stand between the two
     parser.add_argument("--data", metavar="PATH", help="labels in any format, or a data set's folder")
@@ -44,10 +46,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--rename gives one of the model's classes two names.")
 
     with _stdout_to_stderr():
-        from mmengine.dist import is_main_process
-
-        from mmconsistent.engine.distributed import leave_job
-        from mmconsistent.workflows.testing import evaluate, test
+        from mmconsistent.workflows.testing import evaluate, is_first_rank, test
 
         if has_config:
             results = evaluate(args.first, args.second, out=args.out, **chosen(args, RUN_OPTIONS))
@@ -56,9 +55,11 @@ def run(args: argparse.Namespace) -> int:
             results = test(
                 args.first, args.data, rename=rename, missing_labels=args.missing_labels or "auto", **options
             )
-        prints = is_main_process()
-        leave_job()
-    if prints:
+        if "torch" in sys.modules:  # an exported file runs without it
+            from mmconsistent.engine.distributed import leave_job
+
+            leave_job()
+    if is_first_rank():
         is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
         print(json.dumps(results, indent=2, ensure_ascii=not is_unicode))
     return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmconsistent.classification.views import Augmentation, decoded_side, resize_square, stack_views
+from mmconsistent.classification.views import Augmentation, stack_views
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.images import PathList, find_images, read_image
 from mmconsistent.data.samplers import ShuffledStream, keyed_rng, share_of
@@ -20,6 +20,7 @@ from mmconsistent.engine.registry import BATCHES, DATA, call_with_settings
 from mmconsistent.engine.units import Pixels
 from mmconsistent.engine.unreadable import read_or_replace
 from mmconsistent.errors import UserError
+from mmconsistent.inference.squares import decoded_side, resize_square
 
 
 @DATA.register_module()

@@ -193,22 +193,29 @@ def read_image(path: StrPath, *, min_long_side: int | None = None, pixel_range: 
     least that long. ``pixel_range`` gives black and white in a deep image. Raises ``UnreadableImage``.
     """
     with _opened(path, prefer_pillow=pixel_range == BY_DEPTH) as image:
-        is_turned = not isinstance(image, Tiff) and image.format == "TIFF"  # Pillow turns a TIFF as it loads
-        orientation = 1 if is_turned else _header(image).orientation
-        if isinstance(image, Tiff) or _is_deep(image):
-            values, opacity = _values(image, colour_in_8_bits=pixel_range == BY_DEPTH)
-            picture = Image.fromarray(as_rgb(values, pixel_range))
-            if opacity is not None:
-                picture.putalpha(Image.fromarray(np.rint(255 * opacity).astype(np.uint8)))
-        else:
-            if min_long_side is not None and (scale := max(min_long_side, 1) / max(image.size)) < 1:
-                image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
-            image.load()
-            picture = image
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        picture = picture if picture.mode == "RGB" else picture.convert("RGB")
-        return np.array(picture.transpose(_TURN_UPRIGHT[orientation]) if orientation > 1 else picture)
+        return upright_pixels(image, min_long_side=min_long_side, pixel_range=pixel_range)
+
+
+def upright_pixels(
+    image: Image.Image | Tiff, *, min_long_side: int | None = None, pixel_range: PixelRange = None
+) -> np.ndarray:
+    """``read_image``, for an image that is open."""
+    is_turned = not isinstance(image, Tiff) and image.format == "TIFF"  # Pillow turns a TIFF as it loads
+    orientation = 1 if is_turned else _header(image).orientation
+    if isinstance(image, Tiff) or _is_deep(image):
+        values, opacity = _values(image, colour_in_8_bits=pixel_range == BY_DEPTH)
+        picture = Image.fromarray(as_rgb(values, pixel_range))
+        if opacity is not None:
+            picture.putalpha(Image.fromarray(np.rint(255 * opacity).astype(np.uint8)))
+    else:
+        if min_long_side is not None and (scale := max(min_long_side, 1) / max(image.size)) < 1:
+            image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
+        image.load()
+        picture = image
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+    return np.array(picture.transpose(_TURN_UPRIGHT[orientation]) if orientation > 1 else picture)
 
 
 def as_rgb(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:

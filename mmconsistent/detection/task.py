@@ -8,16 +8,17 @@ import torch
 from mmengine.config import Config
 
 from mmconsistent.detection import swapping
-from mmconsistent.detection.data.framing import LEAST_IMAGE_SIZE, Framing
+from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.detectors.kinds import kind_of, kinds, open_foreign
 from mmconsistent.detection.inference.exports import export_native, export_onnx
 from mmconsistent.detection.inference.predictor import DetectorPredictor
-from mmconsistent.detection.scoring.testing import score_detector
+from mmconsistent.detection.scoring.scorer import score_checkpoint
 from mmconsistent.engine.checkpoint import Checkpoint, Meta
 from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
 from mmconsistent.engine.tasks import Export, Task
-from mmconsistent.errors import UserError
+from mmconsistent.inference.cutting import LEAST_IMAGE_SIZE
+from mmconsistent.inference.options import check_detector_options
 
 
 class DetectionTask(Task):
@@ -59,7 +60,7 @@ class DetectionTask(Task):
             config.evaluator.pop("score_student", None)
 
     def score(self, checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
-        return score_detector(checkpoint, request)
+        return score_checkpoint(checkpoint, request)
 
     def set_backbone(self, recipe: Config, backbone: Mapping[str, Any]) -> None:
         swapping.set_backbone(recipe, backbone)
@@ -68,11 +69,15 @@ class DetectionTask(Task):
         swapping.set_detector(recipe, name)
 
     def predictor(
-        self, checkpoints: Sequence[Checkpoint], threshold: float | None, flips: bool, image_size: int | None
+        self,
+        checkpoints: Sequence[Checkpoint],
+        threshold: float | None,
+        flips: bool,
+        image_size: int | None,
+        device: str | int | None = None,
     ) -> DetectorPredictor:
-        if len(checkpoints) > 1 or flips:
-            raise UserError("Averaging several models, or flips, applies to classifiers only.")
-        return DetectorPredictor(checkpoints[0], threshold, image_size)
+        check_detector_options(models=len(checkpoints), flips=flips)
+        return DetectorPredictor(checkpoints[0], threshold, image_size, device)
 
     def exports(self) -> dict[str, Export]:
         return {"onnx": Export(".onnx", export_onnx), "detector": Export(None, export_native)}

@@ -3,6 +3,7 @@
 import pickle
 import shlex
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 # Through these keys MMEngine and MMDetection import modules or read other files.
 _ACTIVE_KEYS = {"_scope_", "init_cfg", "pretrained", "batch_augments"}
+# While it is set, every weight is about to be replaced, so a model need not draw its random numbers as a new run does.
+RESTORING = ContextVar("restoring", default=False)
 
 
 class DamagedCheckpoint(UserError):
@@ -172,7 +175,11 @@ def load_plain_data(path: Path) -> Any:
 
 def restore_model(checkpoint: Checkpoint, settings: Mapping[str, Any] | None = None) -> "TrainableModel":
     """A loaded checkpoint's model in eval mode, on the CPU. ``settings`` replaces the stored model settings."""
-    model = build(MODELS, settings or checkpoint.meta.config["model"], classes=checkpoint.meta.classes)
+    token = RESTORING.set(True)
+    try:
+        model = build(MODELS, settings or checkpoint.meta.config["model"], classes=checkpoint.meta.classes)
+    finally:
+        RESTORING.reset(token)
     load_weights(model, checkpoint.weights, "The checkpoint")
     model.load_facts(checkpoint.meta.facts)
     return model.eval()

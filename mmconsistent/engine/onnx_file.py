@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
 from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError
+from mmconsistent.inference.onnx_runtime import new_session
 
 OPSET = 17
 ANTIALIAS_OPSET = 18  # only for the networks that need it, since fewer runtimes take it
@@ -91,9 +91,7 @@ def _antialiased_resize(graph: Any, maps: Any, size: Any, *_: Any) -> Any:
 
 
 def _largest_error(model: onnx.ModelProto, graph: nn.Module, shapes: Sequence[tuple[int, ...]], pair: Pairing) -> float:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = new_session(model.SerializeToString())
     errors = [0.0]
     for images in map(_test_images, shapes):
         for actual, expected in pair(images, session.run(None, {"images": images.numpy()}), graph(images)):

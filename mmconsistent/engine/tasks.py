@@ -74,7 +74,12 @@ class Task:
         raise UserError(f"--detector does not apply to a {self.name} recipe.")
 
     def predictor(
-        self, checkpoints: Sequence["Checkpoint"], threshold: float | None, flips: bool, image_size: int | None
+        self,
+        checkpoints: Sequence["Checkpoint"],
+        threshold: float | None,
+        flips: bool,
+        image_size: int | None,
+        device: str | int | None = None,
     ) -> Any:
         """What ``mmconsistent.load`` runs. It refuses the options that do not apply."""
         raise UserError(f"A {self.name} model does not predict.")

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from mmconsistent.classification.data import ClassificationData
-from mmconsistent.classification.views import decoded_side, resize_square
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.formats import detect_task, read_classification, read_detection
 from mmconsistent.data.split_history import SplitHistory
 from mmconsistent.engine.registry import DATA
 from mmconsistent.engine.units import Pixels
+from mmconsistent.inference.squares import decoded_side, resize_square
 
 CACHE_BYTES = 2**29
 

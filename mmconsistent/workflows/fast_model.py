@@ -7,6 +7,7 @@ from typing import Any
 
 from mmengine.dist import barrier, is_main_process
 
+from mmconsistent.detection.inference.alone import detector_alone
 from mmconsistent.detection.inference.predictor import DetectorPredictor
 from mmconsistent.detection.teaching.learner import MAIN
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model, save_checkpoint
@@ -25,7 +26,7 @@ def deliver_fast_model(runner: StepRunner) -> None:
     best = load_checkpoint(runner.folder.best)
     folders = runner.folder, RunFolder(runner.folder.path / BASELINE_FOLDER)
     finished = [load_checkpoint(path) for folder in folders for path in folder.checkpoints()[:1]]
-    trained = [main_alone(one) for one in (best, *finished) if MAIN in one.meta.facts.get("students", ())]
+    trained = [detector_alone(one, MAIN) for one in (best, *finished) if MAIN in one.meta.facts.get("students", ())]
     if not trained:  # a hook ended the run early
         return
     fast = max((_scored(one, runner) for one in trained), key=lambda one: one.meta.scores["mAP"])
@@ -36,15 +37,6 @@ def deliver_fast_model(runner: StepRunner) -> None:
         files = {"best.pth": best, FAST_FILE: fast}
         publish(runner.folder, {"models": {name: _described(one, data.val.paths) for name, one in files.items()}})
     barrier()
-
-
-def main_alone(checkpoint: Checkpoint) -> Checkpoint:
-    meta = checkpoint.meta
-    model = {key: value for key, value in meta.config["model"].items() if key != "other_detectors"}
-    scores = meta.scores if meta.facts["students"][-1] == MAIN else {}  # otherwise they are another detector's
-    own = replace(meta, config=meta.config | {"model": model}, facts=meta.facts | {"students": [MAIN]}, scores=scores)
-    weights = {key: tensor for key, tensor in checkpoint.weights.items() if not key.startswith("others.")}
-    return replace(checkpoint, meta=own, weights=weights, updater=None)
 
 
 def _scored(checkpoint: Checkpoint, runner: StepRunner) -> Checkpoint:

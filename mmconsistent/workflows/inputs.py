@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mmconsistent.data.images import PathList, find_images
+from mmconsistent.data.images import PathList, find_images, is_image_name, walk_files
 from mmconsistent.errors import UserError
 
 VIDEO_SUFFIXES = frozenset(
@@ -14,10 +14,24 @@ def is_video(source: Path) -> bool:
     return source.is_file() and source.suffix.lower() in VIDEO_SUFFIXES
 
 
-def list_images(source: Path) -> PathList:
+def is_stream(source: Path) -> bool:
+    return source.is_dir() or is_video(source)
+
+
+def check_counts(every: int, batch_size: int) -> None:
+    for option, value in (("--every", every), ("--batch-size", batch_size)):
+        if value < 1:
+            raise UserError(f"{option} must be at least 1, not {value}.")
+
+
+def check_source(source: Path) -> None:
+    """Without listing a whole folder."""
     if not source.exists():
         raise UserError(f"There is no {source}.")
-    paths = find_images(source) if source.is_dir() else PathList([source])
-    if not len(paths):
+    if source.is_dir() and not any(map(is_image_name, walk_files(source))):
         raise UserError(f"There are no images in {source}.")
-    return paths
+
+
+def list_images(source: Path) -> PathList:
+    check_source(source)
+    return find_images(source) if source.is_dir() else PathList([source])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmconsistent.data.outputs import naming_errors, write_text
-from mmconsistent.workflows.models import Prediction
+from mmconsistent.inference.prediction import Prediction
 
 Stamp = list[int] | None  # a file's size and time of change
 
@@ -73,9 +73,11 @@ class Journal:
             for offset in self._offsets[self.done]:
                 file.seek(offset)
                 record = json.loads(file.readline())
+                del record["stamp"]
                 boxes = None if record["boxes"] is None else np.array(record["boxes"], np.float32).reshape(-1, 4)
-                scores, size = np.array(record["scores"], np.float32), tuple(record["size"])
-                yield Prediction(record["path"], record["names"], scores, boxes, record["uncertainty"], size)
+                scores, ids = np.array(record["scores"], np.float32), np.array(record["class_ids"], np.int64)
+                size = tuple(record["size"])
+                yield Prediction(**record | {"boxes": boxes, "scores": scores, "class_ids": ids, "size": size})
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

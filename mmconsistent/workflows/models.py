@@ -1,43 +1,30 @@
-"""Trained detectors and classifiers behind the one interface that ``predict`` needs."""
+"""Trained detectors and classifiers behind one interface."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mmconsistent.data.detection_set import DetectionSet
-from mmconsistent.data.drawing import draw_boxes
-from mmconsistent.data.images import as_rgb, image_size, read_image
+from mmconsistent.data.images import as_rgb, read_image
 from mmconsistent.data.pixel_range import PixelRange
+from mmconsistent.data.submission import submission_names, write_submission
 from mmconsistent.data.writers import Part, refuse_existing, refuse_unfit, relative_to_file, write_csv, write_in_parts
 from mmconsistent.errors import UserError
+from mmconsistent.inference.box_predictor import BoxPredictor
+from mmconsistent.inference.options import check_classifier_options
+from mmconsistent.inference.prediction import Prediction
+from mmconsistent.inference.squares import decoded_side
+from mmconsistent.workflows import streaming
+from mmconsistent.workflows.inputs import check_counts
 
-if TYPE_CHECKING:
-    from mmconsistent.classification.predictor import ClassifierPredictor
-    from mmconsistent.detection.inference.predictor import DetectorPredictor
-    from mmconsistent.openworld.fewshot.predictor import FewShotPredictor
-
-DRAWN_LONG_SIDE = 1600
 IMAGES_PER_PART = 256
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One image's objects, or its classes, best first."""
-
-    path: str
-    names: list[str]
-    scores: np.ndarray  # (K,)
-    boxes: np.ndarray | None  # (K, 4) x1, y1, x2, y2 in the upright image's pixels; None from a classifier
-    uncertainty: float  # from 0 to 1; the higher, the more the image is worth labelling
-    size: tuple[int, ...] = ()  # the upright image's width and height
 
 
 class Model(ABC):
@@ -49,38 +36,63 @@ class Model(ABC):
         identity: What it was loaded from, and with which options. An interrupted run continues only with the same.
     """
 
+    predictor: Any
     classes: tuple[str, ...]
     pixel_ranges: Sequence[PixelRange]
     read: Callable[[str], Any]
     identity: Mapping[str, Any] = MappingProxyType({})
 
-    def __call__(self, image: np.ndarray) -> Prediction:
-        """Predict on one grey or RGB array, (H, W) or (H, W, 3). Deep values are read as those of a file are."""
-        is_image = (
-            isinstance(image, np.ndarray) and image.size and image.ndim > 1 and image.shape[2:] in ((), (1,), (3,))
-        )
-        has_range = all(isinstance(values, list | tuple) for values in self.pixel_ranges)
-        if not is_image or not (image.dtype in (np.uint8, np.uint16) or (has_range and image.dtype.kind in "uif")):
-            raise UserError(
-                "A model takes a uint8 or uint16 array of shape (H, W, 3), in RGB, or (H, W); and other numbers only "
-                "if it was trained on deep images. For files, use mmconsistent.predict."
-            )
-        return replace(self.predict_prepared({"": self.prepare(image)})[0], size=image.shape[1::-1])
+    def __call__(
+        self, source: Any, threshold: float | None = None, device: str | int | None = None, **options: int
+    ) -> Any:
+        """A ``Prediction`` for one image, and a list of them for a list. Anything else is as in ``stream``.
 
-    def draw(self, prediction: Prediction) -> Image.Image:
-        pixels = read_image(prediction.path, min_long_side=DRAWN_LONG_SIDE, pixel_range=self.pixel_ranges[0])
-        picture = Image.fromarray(pixels)
-        picture.thumbnail((DRAWN_LONG_SIDE, DRAWN_LONG_SIDE))
-        if prediction.boxes is None:  # a frame with the likeliest class
-            boxes = np.array([[0, 0, *picture.size]])
-        else:
-            boxes = prediction.boxes * np.tile(np.divide(picture.size, image_size(prediction.path)), 2)
-        names = prediction.names[: len(boxes)]
-        captions = [f"{name} {score:.2f}" for name, score in zip(names, prediction.scores, strict=False)]
-        return draw_boxes(picture, boxes, captions, [self.classes.index(name) for name in names])
+        An image is a path, a PIL image, or a grey or RGB array, (H, W) or (H, W, 3).
+        """
+        predictions = self.stream(source, threshold, device, **options)
+        if streaming.is_one_image(source):
+            return next(predictions)
+        return list(predictions) if isinstance(source, list | tuple | np.ndarray) else predictions
+
+    def stream(
+        self,
+        source: Any,
+        threshold: float | None = None,
+        device: str | int | None = None,
+        *,
+        every: int = 1,
+        batch_size: int = 8,
+    ) -> Iterator[Prediction]:
+        """A prediction for each image of a folder, a video or any iterable, as it is read. Nothing is written.
+
+        Args:
+            threshold: For a detector, one score threshold for this call.
+            device: Where the model moves to, and then stays.
+            every: Takes every n-th frame of a video.
+        """
+        check_counts(every, batch_size)
+        if device is not None:
+            self.predictor.to(device)
+        return streaming.stream(self if threshold is None else self._at(threshold), source, every, batch_size)
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.classes[:10]) + (", ..." if len(self.classes) > 10 else "")
+        return f"<{type(self).__name__} of {len(self.classes)} classes: {names}>"
+
+    @property
+    def runs_in_torch(self) -> bool:
+        return not hasattr(self.predictor, "runtime")
+
+    def prepare(self, image: np.ndarray) -> Any:
+        """What ``predict_prepared`` takes for an array. Deep values are read as those of a file are."""
+        return self.prepare_pixels(*(as_rgb(image, pixel_range) for pixel_range in self.pixel_ranges))
 
     @abstractmethod
-    def prepare(self, image: np.ndarray) -> Any: ...
+    def prepare_pixels(self, *versions: np.ndarray) -> Any:
+        """From uint8 RGB, under each of the ``pixel_ranges``."""
+
+    @abstractmethod
+    def _at(self, threshold: float) -> "Model": ...
 
     @abstractmethod
     def predict_prepared(self, prepared: Mapping[str, Any]) -> list[Prediction]: ...
@@ -93,20 +105,29 @@ class Model(ABC):
     def write(self, predictions: Iterable[Prediction], out: Path, format: str, input_root: Path) -> None:
         """It may go through the predictions several times, and never holds them all."""
 
+    def _prediction(
+        self, path: str, labels: np.ndarray, scores: np.ndarray, boxes: np.ndarray | None, uncertainty: float
+    ) -> Prediction:
+        names = [self.classes[label] for label in labels.tolist()]
+        return Prediction(path, names, scores, boxes, uncertainty, class_ids=labels, pixel_range=self.pixel_ranges[0])
+
 
 class DetectionModel(Model):
-    def __init__(self, predictor: "DetectorPredictor") -> None:
+    def __init__(self, predictor: BoxPredictor) -> None:
         self.predictor, self.classes = predictor, predictor.classes
         self.pixel_ranges, self.read = [predictor.framing.pixel_range], predictor.framing.read
 
-    def prepare(self, image: np.ndarray) -> Any:
-        return self.predictor.prepare(as_rgb(image, self.pixel_ranges[0]))
+    def prepare_pixels(self, *versions: np.ndarray) -> Any:
+        return self.predictor.prepare(versions[0])
+
+    def _at(self, threshold: float) -> Model:
+        other = copy.copy(self)
+        other.predictor = self.predictor.with_threshold(threshold)
+        return other
 
     def predict_prepared(self, prepared: Mapping[str, Any]) -> list[Prediction]:
         return [
-            Prediction(
-                path, [self.classes[label] for label in found.labels], found.scores, found.boxes, found.uncertainty
-            )
+            self._prediction(path, found.labels, found.scores, found.boxes, found.uncertainty)
             for path, found in zip(prepared, self.predictor.detect(list(prepared.values())), strict=True)
         ]
 
@@ -119,7 +140,6 @@ class DetectionModel(Model):
         write_in_parts(partial(self._parts, predictions), out, format, input_root=input_root)
 
     def _parts(self, predictions: Iterable[Prediction]) -> Iterator[Part]:
-        label_of = {name: label for label, name in enumerate(self.classes)}
         remaining, first_id = iter(predictions), 1
         while part := list(islice(remaining, IMAGES_PER_PART)):
             detections = DetectionSet.build(
@@ -128,7 +148,7 @@ class DetectionModel(Model):
                 sizes=[prediction.size for prediction in part],
                 owners=np.repeat(np.arange(len(part)), [len(prediction.names) for prediction in part]),
                 boxes=np.concatenate([prediction.boxes for prediction in part if prediction.boxes is not None]),
-                labels=[label_of[name] for prediction in part for name in prediction.names],
+                labels=np.concatenate([prediction.class_ids for prediction in part]),
                 image_ids=first_id + np.arange(len(part)),
             )
             first_id += len(part)
@@ -138,12 +158,19 @@ class DetectionModel(Model):
 class ClassificationModel(Model):
     """A prepared image is its pixels under each of the ``pixel_ranges``."""
 
-    def __init__(self, predictor: "ClassifierPredictor | FewShotPredictor") -> None:
+    def __init__(self, predictor: Any) -> None:
+        """``predictor`` has the interface of ``ClassifierPredictor``."""
         self.predictor, self.classes, self.pixel_ranges = predictor, predictor.classes, predictor.pixel_ranges
-        self.read = partial(_read_under_ranges, min_long_side=2 * predictor.image_size, ranges=self.pixel_ranges)
+        self.read = partial(
+            _read_under_ranges, min_long_side=decoded_side(predictor.image_size), ranges=self.pixel_ranges
+        )
 
-    def prepare(self, image: np.ndarray) -> list[np.ndarray]:
-        return [as_rgb(image, pixel_range) for pixel_range in self.pixel_ranges]
+    def prepare_pixels(self, *versions: np.ndarray) -> list[np.ndarray]:
+        return list(versions)
+
+    def _at(self, threshold: float) -> Model:
+        check_classifier_options(threshold)
+        return self
 
     def predict_prepared(self, prepared: Mapping[str, list[np.ndarray]]) -> list[Prediction]:
         predictions = []
@@ -151,14 +178,10 @@ class ClassificationModel(Model):
         for path, probabilities in zip(prepared, self.predictor.probabilities(*per_range), strict=True):
             order = np.argsort(-probabilities, kind="stable")
             ranked = probabilities[order]
-            predictions.append(
-                Prediction(path, [self.classes[i] for i in order], ranked, None, float(1 - ranked[0] + ranked[1]))
-            )
+            predictions.append(self._prediction(path, order, ranked, None, float(1 - ranked[0] + ranked[1])))
         return predictions
 
     def choose_format(self, out: Path, format: str | None, images: Sequence[str]) -> str:
-        from mmconsistent.data.submission import submission_names
-
         if format not in (None, "csv", "kaggle") or out.suffix.lower() != ".csv":
             raise UserError("A classifier writes a .csv file, in the format csv or kaggle.")
         if format == "kaggle":
@@ -167,8 +190,6 @@ class ClassificationModel(Model):
         return format or "csv"
 
     def write(self, predictions: Iterable[Prediction], out: Path, format: str, input_root: Path) -> None:
-        from mmconsistent.data.submission import write_submission
-
         if format == "kaggle":
             chosen = np.array([np.array(self.classes) == prediction.names[0] for prediction in predictions])
             refuse_existing(out)

@@ -16,8 +16,9 @@ from mmconsistent.data.images import PathList, readable_name
 from mmconsistent.data.outputs import OUTPUT_MARK, make_output_folder
 from mmconsistent.data.writers import fitting_stem, label_paths, refuse_existing, relative_to_file, write_csv
 from mmconsistent.errors import UserError
+from mmconsistent.inference.prediction import Prediction
+from mmconsistent.workflows.inputs import VIDEO_SUFFIXES
 from mmconsistent.workflows.journal import Journal
-from mmconsistent.workflows.models import Prediction
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,12 @@ class OutputPaths:
 
     @property
     def is_folder(self) -> bool:
-        return self.labels.suffix.lower() not in (".json", ".csv")
+        return self.labels.suffix.lower() not in (".json", ".csv") and not self.is_video
+
+    @property
+    def is_video(self) -> bool:
+        """Then the output is a drawn video with its table, and no labels."""
+        return self.labels.suffix.lower() in VIDEO_SUFFIXES
 
     @property
     def ranking(self) -> Path:
@@ -39,12 +45,28 @@ class OutputPaths:
         return self._extra("drawn")
 
     @property
+    def drawn_video(self) -> Path:
+        return self._extra("drawn.mp4")
+
+    @property
+    def table(self) -> Path:
+        return self.labels.with_suffix(".csv") if self.is_video else self._extra("by_frame.csv")
+
+    @property
     def frames(self) -> Path:
         return self._beside("frames")
 
     @property
     def journal(self) -> Path:
         return self._extra("progress.unfinished")
+
+    def extras(self, has_frames: bool, draws: bool) -> list[Path]:
+        """What is written beside the labels and their ranking."""
+        if self.is_video:
+            return [self.table]
+        if has_frames:
+            return [self.frames, *([self.drawn_video, self.table] if draws else [])]
+        return [self.drawn] if draws else []
 
     def _extra(self, name: str) -> Path:
         return self.labels / name if self.is_folder else self._beside(name)
@@ -53,23 +75,29 @@ class OutputPaths:
         return self.labels.with_name(f"{self.labels.stem}_{name}")
 
 
-@contextmanager
-def claimed(outputs: OutputPaths, format: str, job: Mapping[str, Any], folders: Sequence[Path]) -> Iterator[Journal]:
-    """The job's journal, new or left by an interrupted run, for this process alone. It goes once the job is done.
-
-    ``folders`` are those of the extras that the job fills with pictures.
-    """
-    journal = Journal(outputs.journal)
+def refuse_taken(outputs: OutputPaths, extras: Sequence[Path]) -> None:
+    """Unless an interrupted run left them."""
     if not outputs.is_folder and outputs.labels.is_dir():
         raise UserError(f"{outputs.labels} is a folder. Choose another name.")
-    if not os.path.lexists(journal.path):
-        for path in (outputs.labels, outputs.ranking, *folders):
+    if outputs.is_video or not os.path.lexists(outputs.journal):
+        for path in (outputs.labels, *([] if outputs.is_video else [outputs.ranking]), *extras):
             refuse_existing(path)
-    with _locked(outputs):
+
+
+@contextmanager
+def claimed(outputs: OutputPaths, format: str, job: Mapping[str, Any], extras: Sequence[Path]) -> Iterator[Journal]:
+    """The job's journal, new or left by an interrupted run, for this process alone. It goes once the job is done.
+
+    ``extras`` are the further files and folders that the job writes.
+    """
+    journal = Journal(outputs.journal)
+    refuse_taken(outputs, extras)
+    with locked(outputs):
         if not journal.path.exists():
             journal.begin(job)
         elif changed := journal.differences(job):
-            begun = [path for path in (journal.path, outputs.drawn, outputs.frames, outputs.ranking) if path.exists()]
+            possible = journal.path, outputs.drawn, *outputs.extras(True, True), outputs.ranking
+            begun = [path for path in possible if path.exists()]
             raise UserError(
                 f"{outputs.labels} was begun with another {' and '.join(changed)}. Repeat that command to finish it, "
                 f"choose another --out, or delete {', '.join(map(str, begun))}."
@@ -81,7 +109,7 @@ def claimed(outputs: OutputPaths, format: str, job: Mapping[str, Any], folders: 
         try:
             yield journal
         except BaseException:
-            if journal.is_empty and not any(folder.exists() for folder in folders):
+            if journal.is_empty and not any(path.exists() for path in extras):
                 journal.path.unlink()
                 if outputs.is_folder:
                     (outputs.labels / OUTPUT_MARK).unlink()
@@ -90,7 +118,7 @@ def claimed(outputs: OutputPaths, format: str, job: Mapping[str, Any], folders: 
 
 
 @contextmanager
-def _locked(outputs: OutputPaths) -> Iterator[None]:
+def locked(outputs: OutputPaths) -> Iterator[None]:
     path = outputs.journal.with_name(f".{outputs.journal.name}.lock")
     lock = FileLock(path, timeout=0)
     try:

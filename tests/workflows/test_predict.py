@@ -10,8 +10,8 @@ from PIL import Image
 import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_detection
-from mmconsistent.detection.inference.predictor import doubt
 from mmconsistent.errors import UserError
+from mmconsistent.inference.box_predictor import doubt
 from mmconsistent.reports.run_files import read_metrics
 
 

@@ -17,30 +17,10 @@ from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patc
 from mmconsistent.detection.data.stock_transforms import StockTransforms
 from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError, suggest
+from mmconsistent.inference.cutting import Photo, resize_photo
 from mmconsistent.inference.tiles import Tile, Window
 
 WARPS = ("shift_x", "shift_y", "rotate", "shear", "zoom")
-
-
-class Photo(NamedTuple):
-    """A decoded image. The pixels may be fewer than ``size`` says, when no view needs them all."""
-
-    pixels: np.ndarray  # (h, w, 3) uint8 RGB
-    size: tuple[int, int]  # the width and height that the boxes refer to
-    boxes: np.ndarray = np.zeros((0, 4), np.float32)
-    labels: np.ndarray = np.zeros(0, np.int64)
-    path: str | None = None  # for a teacher that reads the image in a size of its own
-    window: Window | None = None  # the part of the image that ``pixels`` shows; None for all of it
-
-    @classmethod
-    def of(cls, pixels: np.ndarray) -> "Photo":
-        return cls(pixels, (pixels.shape[1], pixels.shape[0]))
-
-    def crop(self, window: Window) -> "Photo":
-        """A part of a whole photo. Its size and boxes stay the whole one's."""
-        scale = np.tile(np.divide(self.pixels.shape[1::-1], self.size), 2)
-        left, top, right, bottom = (scale * window).round().astype(int)
-        return self._replace(pixels=self.pixels[top:bottom, left:right], window=window)
 
 
 class View(NamedTuple):
@@ -115,7 +95,7 @@ class ViewRecipe:
 
     def __call__(self, photo: Photo, rng: np.random.Generator, short_side: int | None = None) -> View:
         short_side = short_side or self.draw_short_side(rng)
-        pixels, matrix = _resized(photo, self.long_side, short_side)
+        pixels, matrix = resize_photo(photo, self.long_side, short_side)
         pixels, matrix = self._turned(pixels, matrix, rng)
         height, width = pixels.shape[:2]
         if self.transforms:
@@ -179,20 +159,10 @@ class ViewRecipe:
 
 def plain_view(photo: Photo, long_side: int, short_side: int | None = None) -> View:
     """The view for scoring and predicting: only resized, and without labels."""
-    pixels, matrix = _resized(photo, long_side, short_side or long_side)
+    pixels, matrix = resize_photo(photo, long_side, short_side or long_side)
     return View(
         _channels_first(pixels), matrix, photo.size, photo.boxes[:0], photo.labels[:0], 0.0, photo.path, photo.window
     )
-
-
-def _resized(photo: Photo, long_side: int, short_side: int) -> tuple[np.ndarray, np.ndarray]:
-    left, top, right, bottom = photo.window or (0, 0, *photo.size)
-    size = right - left, bottom - top
-    factor = min(long_side / max(size), short_side / min(size))
-    width, height = (max(1, int(side * factor + 0.5)) for side in size)
-    aliases = 2 * width < photo.pixels.shape[1]  # bilinear sampling would skip pixels
-    pixels = cv2.resize(photo.pixels, (width, height), interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR)
-    return pixels, _affine(width / size[0], 0, 0, 0, height / size[1], 0) @ _shift(-left, -top)
 
 
 def _warped(pixels: np.ndarray, warp: np.ndarray) -> np.ndarray:

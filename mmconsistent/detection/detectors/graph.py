@@ -52,11 +52,16 @@ class DetectorGraph(nn.Module):
         super().__init__()
         self.detector, self.network, self.settings = detector, detector.network, detector.post_processor
 
+    @property
+    def lowest_score(self) -> float:
+        """It keeps weaker boxes than the detector does, so that any threshold can be chosen later."""
+        return 0.0
+
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         outputs, settings = self._candidates(images), self.settings
         per_level = outputs.logits.split(outputs.level_sizes, 1)
         scores = torch.cat([self._only_best(logits) for logits in per_level], 1).transpose(1, 2)  # (B, C, N)
-        survivors = suppress(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold, settings.score_thr)
+        survivors = suppress(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold)
         best_scores, pairs = pad(survivors.flatten(1), (0, settings.max_per_img)).topk(settings.max_per_img)
         pairs = pairs * (best_scores > 0)
         anchors, labels = pairs % scores.shape[2], pairs // scores.shape[2]
@@ -78,7 +83,7 @@ class DetectorGraph(nn.Module):
         for image, found in enumerate(
             self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes)
         ):
-            used = scores[image] > 0
+            used = scores[image] > self.settings.score_thr
             wanted_boxes = clip_boxes(found.bboxes, (images.shape[2], images.shape[3])).numpy()
             for own, wanted in ((boxes, wanted_boxes), (scores, found.scores.numpy()), (labels, found.labels.numpy())):
                 pairs.append((np.sort(own[image][used], 0), np.sort(wanted, 0)))  # near-ties may swap places
@@ -95,9 +100,9 @@ class DetectorGraph(nn.Module):
         return logits.sigmoid() * (logits >= lowest_kept[:, None, None])
 
 
-def suppress(boxes: Tensor, scores: Tensor, limit: int, iou: float, min_score: float = 0.0) -> Tensor:
+def suppress(boxes: Tensor, scores: Tensor, limit: int, iou: float) -> Tensor:
     """The (B, C, N) scores of boxes (B, N, 4), with 0 for all but the ``limit`` best that NMS keeps in each class."""
-    chosen = _NMS.apply(boxes, scores, limit, iou, min_score)
+    chosen = _NMS.apply(boxes, scores, limit, iou, 0.0)
     image, label, anchor = chosen[:, 0], chosen[:, 1], chosen[:, 2]
     return torch.zeros_like(scores).index_put((image, label, anchor), scores[image, label, anchor])
 

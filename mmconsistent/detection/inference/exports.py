@@ -24,7 +24,9 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
     from mmconsistent.engine.onnx_file import write_onnx  # only this needs ONNX Runtime
 
     predictor = DetectorPredictor(checkpoint)
-    framing, graph = predictor.framing, predictor.detector.graph().cpu()
+    detector, framing, form = predictor.detector, predictor.framing, predictor.detector.input_format
+    graph = detector.graph().cpu()
+    pad_colour = [mean + form.pad_value * std for mean, std in zip(form.mean, form.std, strict=True)]
     facts = {
         "task": "detection",
         "classes": predictor.classes,
@@ -33,6 +35,11 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
         "short_side": framing.short_side or framing.image_size,
         "tiling": framing.tiling,
         "pixel_range": framing.pixel_range,
+        "score_threshold": predictor.min_score,
+        "lowest_score": graph.lowest_score,
+        "max_boxes": predictor.max_boxes,
+        "min_box_side": detector.min_box_side,
+        "pad_colour": pad_colour[::-1] if form.bgr else pad_colour,
     }
     done = write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)
     return done + _tile_advice(framing)
@@ -42,6 +49,6 @@ def _tile_advice(framing: Framing) -> str:
     if framing.tiling == 1:
         return ""
     return (
-        f" It was trained on tiles, and will miss objects in a whole photo: give it overlapping tiles whose side is "
-        f"1/{framing.tiling:g} of the photo's long side, as `predict` does."
+        f" It was trained on tiles, and will miss objects in a whole photo: in another program, give it overlapping "
+        f"tiles whose side is 1/{framing.tiling:g} of the photo's long side, as `predict` does."
     )

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from mmengine.dist import get_dist_info
+from mmengine.dist import get_dist_info, is_main_process
 from mmengine.structures import InstanceData
 
-from mmconsistent.data.class_matching import ClassMatch, match_classes
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import PathList, UnreadableImage
 from mmconsistent.data.samplers import share_of
@@ -18,11 +17,14 @@ from mmconsistent.detection.data.views import View
 from mmconsistent.detection.detectors.base import Detector
 from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.model import ConsistentTeacher
-from mmconsistent.engine.distributed import gather_lists
+from mmconsistent.engine.checkpoint import Checkpoint, restore_model
+from mmconsistent.engine.distributed import current_device, gather_lists
+from mmconsistent.engine.evaluation import ScoringRequest
 from mmconsistent.engine.interfaces import Evaluation
+from mmconsistent.engine.scoring import was_trained_on
 from mmconsistent.engine.whole_set import each_batch
-from mmconsistent.scoring.box_metrics import COCO_BOX_LIMIT, box_limit, score_boxes
-from mmconsistent.scoring.significance import map_interval
+from mmconsistent.scoring.box_metrics import COCO_BOX_LIMIT, box_limit
+from mmconsistent.scoring.detectors import evaluate_boxes, in_labels_of_set, match_to, score_detector
 
 Find = Callable[[list[list[View]]], list[InstanceData]]  # images, as ``Framing`` gives them -> the boxes of each
 
@@ -43,36 +45,22 @@ class BoxScorer:
 
     def evaluate(self, model: ConsistentTeacher) -> tuple[Evaluation, np.ndarray]:
         """The scores of the model's predicting detector, and the detections behind them."""
-        truth, match, detector = self.truth, self._match(model.predictor), self._roomy(model.predictor)
+        match, detector = match_to(self.truth, model.predictor.classes, self.rename), self._roomy(model.predictor)
         detections = self.detect_all(detector)
-        scores, per_class, thresholds = score_boxes(truth, detections)
-        if match.unknown:
-            shared = [row["AP"] for name, row in per_class.items() if name not in match.unknown]
-            scores["mAP_shared_classes"] = float(np.mean(shared))
-        details = {
-            "interval": map_interval(truth, detections),
-            "images": len(truth),
-            "boxes": len(truth.boxes),
+        settings = {
             "image_size": self.framing.image_size,
             "scored_model": model.predict_with,
             "scored_detector": model.students[-1],
             "score_threshold": detector.post_processor.score_thr,
             "max_boxes": detector.post_processor.max_per_img,
-            **match.details,
-            "class_thresholds": dict(zip(truth.classes, thresholds, strict=True)),
-            "per_class": per_class,
         }
-        return Evaluation(scores, details), detections
+        return evaluate_boxes(self.truth, detections, match, settings), detections
 
     def detect_all(self, detector: Detector) -> np.ndarray:
         """Rows as ``score_boxes`` takes them, with the truth's labels. Boxes of classes that it lacks are dropped."""
-        set_labels = self._match(detector).set_labels
+        match = match_to(self.truth, detector.classes, self.rename)
         rows = find_rows(self.truth.paths, self.framing, partial(detect, self._roomy(detector)), self.batch_size)
-        rows[:, 6] = set_labels[rows[:, 6].astype(int)]
-        return rows[rows[:, 6] >= 0]
-
-    def _match(self, detector: Detector) -> ClassMatch:
-        return match_classes(detector.classes, self.truth.classes, self.truth.labels[~self.truth.crowd], self.rename)
+        return in_labels_of_set(rows, match)
 
     def _roomy(self, detector: Detector) -> Detector:
         """With room for the truth's fullest image. A copy gets it, since these labels must not change training."""
@@ -80,6 +68,18 @@ class BoxScorer:
             detector = detector.twin()
             detector.widen_limits(max_boxes=limit)
         return detector
+
+
+def score_checkpoint(checkpoint: Checkpoint, request: ScoringRequest) -> Evaluation:
+    framing = Framing.of(checkpoint.meta.config["data"], checkpoint.meta.pixel_range)
+    if request.image_size:
+        framing = framing.resized(request.image_size)
+
+    def evaluate(truth: DetectionSet) -> tuple[Evaluation, np.ndarray]:
+        return BoxScorer(truth, framing, rename=request.rename).evaluate(restore_model(checkpoint).to(current_device()))
+
+    request = request if is_main_process() else replace(request, out=None)
+    return score_detector(request, evaluate, partial(was_trained_on, checkpoint))
 
 
 def find_rows(

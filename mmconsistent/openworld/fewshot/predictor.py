@@ -14,7 +14,7 @@ from mmconsistent.backbones import backbone_settings
 from mmconsistent.classification.inference import prepare_image
 from mmconsistent.data.images import find_pixel_range
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model
-from mmconsistent.engine.distributed import current_device
+from mmconsistent.engine.devices import chosen_device
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.fewshot.learner import FewShotLearner
 from mmconsistent.openworld.samples import Squares, read_samples
@@ -33,7 +33,7 @@ class FewShotPredictor:
     """
 
     @torch.no_grad()
-    def __init__(self, model: str, examples: Path) -> None:
+    def __init__(self, model: str, examples: Path, device: str | int | None = None) -> None:
         samples = read_samples(examples, None, None, min_box=1).without_empty_classes()
         if len(samples.classes) < 2 or len(samples) > MAX_EXAMPLES:
             raise UserError(
@@ -43,11 +43,17 @@ class FewShotPredictor:
         checkpoint = _few_shot_checkpoint(Path(model))
         self.pixel_ranges = [(checkpoint and checkpoint.meta.pixel_range) or find_pixel_range(samples.paths)]
         samples = replace(samples, pixel_range=self.pixel_ranges[0])
-        self.learner = _learner(model, checkpoint).to(current_device()).eval()
+        self.device = chosen_device(device)
+        self.learner = _learner(model, checkpoint).to(self.device).eval()
         self.classes, self.image_size = samples.classes, self.learner.image_size
         self.label_numbers = list(range(len(self.classes)))
         squares = Squares(samples, self.image_size)
         self.support = [self._describe(squares.stack(members)) for members in samples.members()]
+
+    def to(self, device: str | int | None) -> None:
+        self.device = chosen_device(device)
+        self.learner.to(self.device)
+        self.support = [examples.to(self.device) for examples in self.support]
 
     @torch.no_grad()
     def probabilities(self, images: Sequence[np.ndarray]) -> np.ndarray:
@@ -57,7 +63,7 @@ class FewShotPredictor:
         return self.learner.method(queries, self.support).softmax(1).cpu().numpy()
 
     def _describe(self, images: Tensor) -> Tensor:
-        return torch.cat([self.learner(group.to(current_device())) for group in images.split(16)])
+        return torch.cat([self.learner(group.to(self.device)) for group in images.split(16)])
 
 
 def _few_shot_checkpoint(path: Path) -> Checkpoint | None:

@@ -23,8 +23,11 @@ _STAGE_STRIDES = (4, 8, 16, 32)
 _NECKS_TIED_TO_A_BACKBONE = ("SSDNeck", "YOLOV3Neck", "RFP")
 
 
-def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict:
-    """The model as MMDetection builds it: for boxes only, these classes and, with a ``TimmBackbone``, its widths."""
+def complete_config(detector: Mapping[str, Any], num_classes: int, backbone: Any = None) -> ConfigDict:
+    """The model as MMDetection builds it: for boxes only, these classes and, with a ``TimmBackbone``, its widths.
+
+    Those are read off ``backbone``, or else off one that is built for the purpose.
+    """
     config = ConfigDict(copy.deepcopy(dict(detector)))
     screen_config(config)
     for part in nested_dicts(config):
@@ -38,8 +41,8 @@ def complete_config(detector: Mapping[str, Any], num_classes: int) -> ConfigDict
     _set_classes(config, num_classes)
     if "initial_epoch" in (config.get("train_cfg") or ()):  # TOOD's wait for its own assigner; we count no epochs
         config.train_cfg.initial_epoch = 0
-    if config.backbone.type in ("TimmBackbone", "FrozenBackbones"):
-        _fit_to_backbone(config)
+    if has_our_backbone(config):
+        _fit_to_backbone(config, backbone or build(MODELS, config.backbone))
     for part in filter(None, (*necks, config.get("bbox_head"))):
         check_settings(find_registered(MODELS, part.type), part.keys() - {"type"}, part.type)
     return config
@@ -55,6 +58,10 @@ def screen_config(config: dict[str, Any]) -> None:
         for key in MASK_BRANCH:
             config["roi_head"].pop(key, None)
     check_parts(config)
+
+
+def has_our_backbone(config: Mapping[str, Any]) -> bool:
+    return has_class(config.get("backbone"), "TimmBackbone", "FrozenBackbones")
 
 
 def is_detr(config: Mapping[str, Any]) -> bool:
@@ -124,8 +131,8 @@ def _set_classes(config: ConfigDict, num_classes: int) -> None:
                     raise UserError(f"{part.type} has {len(weights)} class weights for {num_classes} classes.")
 
 
-def _fit_to_backbone(config: ConfigDict) -> None:
-    backbone, necks = build(MODELS, config.backbone), _listed(config.get("neck"))
+def _fit_to_backbone(config: ConfigDict, backbone: Any) -> None:
+    necks = _listed(config.get("neck"))
     if not necks:
         raise UserError("A TimmBackbone needs a neck, such as FPN.")
     neck, widths = necks[0], backbone.channels

@@ -25,6 +25,7 @@ from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph
 from mmconsistent.detection.detectors.mmdetection.choosing import choose_config
 from mmconsistent.detection.detectors.mmdetection.config import (
     complete_config,
+    has_our_backbone,
     input_format,
     screen_config,
     swap_backbone,
@@ -37,6 +38,7 @@ from mmconsistent.detection.detectors.mmdetection.parts import PLAIN_TYPES, has_
 from mmconsistent.detection.detectors.mmdetection.pretrained import load_source, take_out_sources
 from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
+from mmconsistent.engine.checkpoint import RESTORING
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.mmcv_ops import check_ops
 from mmconsistent.engine.registry import MODELS, build, find_registered, is_registered
@@ -55,9 +57,10 @@ class MMDetectionDetector(Detector):
 
     def __init__(self, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
         super().__init__(settings, classes)
-        self.config = complete_config(settings, len(classes))
+        backbone = build(MODELS, settings["backbone"]) if RESTORING.get() and has_our_backbone(settings) else None
+        self.config = complete_config(settings, len(classes), backbone)
         self._sources = take_out_sources(self.config)
-        self.network = build_network(self.config)
+        self.network = build_network(self.config, backbone)
         self.input_format = input_format(self.config)
 
     @classmethod
@@ -221,12 +224,14 @@ class MMDetectionDetector(Detector):
         return write_plain_detector(self.network, self.config, self.classes, framing, out)
 
 
-def build_network(config: ConfigDict) -> nn.Module:
+def build_network(config: ConfigDict, backbone: nn.Module | None = None) -> nn.Module:
     """Batch norm is synchronised on GPUs only, since torch cannot do it on CPUs."""
     config = copy.deepcopy(config)
     for part in nested_dicts(config):
         if has_class(part, "MMSyncBN"):  # mmcv's compiled form of the same
             part.type = "SyncBN"
+    if backbone is not None:  # it is built already
+        config.backbone = {"type": lambda: backbone}
     try:
         with DefaultScope.overwrite_default_scope("mmdet"):
             network = build(MODELS, config)

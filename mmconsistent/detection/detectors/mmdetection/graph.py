@@ -50,6 +50,10 @@ class StockGraph(DetectorGraph):
         super().__init__(detector)
         self.route = _find_route(detector)
 
+    @property
+    def lowest_score(self) -> float:
+        return self.settings.score_thr
+
     def raw(self, images: Tensor, size: Size) -> Raw:
         return self.route(self.network, images, size, self.settings.score_thr)
 
