@@ -186,6 +186,8 @@ def test_a_config_scores_another_librarys_model_in_its_own_framing(new_set, dete
     settings = {"model": own.meta.config["model"], "data": {"image_size": 128, "short_side": 64}}
     foreign = Checkpoint(Meta("detection", own.meta.classes, settings), own.weights)
     monkeypatch.setattr("mmconsistent.workflows.testing.open_model", lambda name: foreign)
+    monkeypatch.chdir(new_set.parent)
+    (new_set.parent / "theirs.pth").touch()
     recipe = load_recipe("demo", cfg_options={"evaluator.score_student": True})
     results = evaluate(recipe, "theirs.pth", data_root=new_set, out=new_set.parent / "config.json")
     test("theirs.pth", new_set, out=new_set.parent / "data.json")
