@@ -66,5 +66,5 @@ def test_what_validation_loads_can_be_sent_to_a_spawned_worker(scenes, detection
         assert len(sent) < 10_000  # without the network
         return (pickle.loads(pickle.dumps(pickle.loads(sent)(number))) for number in numbers)
 
-    monkeypatch.setattr("mmconsistent.detection.scoring.scorer.prefetch", after_pickling)
+    monkeypatch.setattr("mmconsistent.engine.whole_set.prefetch", after_pickling)
     assert mmconsistent.test(detection_run, scenes)["per_class"] == read_metrics(detection_run)["per_class"]
