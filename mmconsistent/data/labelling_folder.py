@@ -136,10 +136,8 @@ def _label_studio_interface(classes: Sequence[str], task: Task) -> Element:
     )
     control = SubElement(view, tag, name=name, toName="image")
     for name in classes:
-        # In a value, "$" would begin a variable. The alias is what annotations hold.
-        SubElement(
-            control, option, {"value": name.replace("$", "\uff04"), "alias": name} if "$" in name else {"value": name}
-        )
+        shown = name.replace("$", "$\N{ZERO WIDTH SPACE}")  # or it would begin a variable; annotations hold the alias
+        SubElement(control, option, {"value": shown} | ({} if shown == name else {"alias": name}))
     return view
 
 
