@@ -2,6 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
+
+from mmconsistent.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--examples", metavar="DIR", help="classify by a few images of each class; MODEL may be a backbone"
     )
+    parser.add_argument("--select", type=int, metavar="N", help="write the N images to label next, for your tool")
+    parser.add_argument("--exclude", nargs="+", default=[], metavar="DIR", help="with --select: never these images")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="videos: take every N-th frame")
     parser.add_argument("--batch-size", type=int, default=8, metavar="N")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU for a checkpoint, else the CPU)")
@@ -39,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
     from mmconsistent.workflows.prediction_files import OutputPaths
 
     options = {name: getattr(args, name) for name in ("threshold", "flips", "image_size", "examples", "device")}
+    if args.select is not None or args.exclude:
+        return _select(args, options)
     request = args.input, args.out, args.format, args.draw, args.every, args.batch_size
     check_request(*request)
     totals = predict_to_files(load(args.model, *args.ensemble, **options), *request)
@@ -51,4 +58,16 @@ def run(args: argparse.Namespace) -> int:
             print(f"Video: {outputs.drawn_video}" if has_frames else f"Pictures: {outputs.drawn}")
     if outputs.is_video or (has_frames and args.draw):
         print(f"By frame and time: {outputs.table}")
+    return 0
+
+
+def _select(args: argparse.Namespace, options: dict[str, Any]) -> int:
+    from mmconsistent.workflows.selecting import select
+
+    if args.select is None:
+        raise UserError("--exclude goes with --select.")
+    if args.format or args.draw:
+        raise UserError("--select writes one folder for every labelling tool, so it takes no --format or --draw.")
+    models = [args.model, *args.ensemble]
+    print(select(models, args.input, args.out, args.select, args.exclude, args.every, args.batch_size, **options))
     return 0
