@@ -1,9 +1,10 @@
 """Loading batches ahead of their use, in worker processes where that pays."""
 
+import ctypes
 import os
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any, Generic, TypeVar
@@ -14,7 +15,7 @@ from mmengine.dist import get_dist_info
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mmconsistent.data.samplers import share_of
-from mmconsistent.engine.handover import Handover
+from mmconsistent.engine.handover import Handover, Parcel
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch
 from mmconsistent.engine.stopping import STOP_SIGNALS
 from mmconsistent.errors import UserError
@@ -64,23 +65,24 @@ def prefetch(
     ``load`` must pickle, for systems that spawn their workers: a function of a module, a ``partial`` or a method.
     """
     workers = default_workers() if workers is None else workers
+    pin_memory = pin_memory and workers > 0 and torch.cuda.is_available()
     loader = DataLoader(
-        _Calls(load),
+        _Calls(load, pin_memory),
         sampler=numbers,
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=max(2, -(-ahead // workers)) if workers else None,
-        pin_memory=pin_memory and torch.cuda.is_available(),
+        pin_memory=pin_memory,  # for its thread, which then receives the results
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # leaves the global generator alone
     )
     results: Any = iter(loader)
     try:
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-            yield result
+        for parcel in results:
+            if isinstance(parcel, UserError):
+                raise parcel
+            yield parcel.result
     finally:
         if workers:  # they ignore SIGTERM, so Python would wait for them for ever at exit
             results._shutdown_workers()
@@ -115,15 +117,15 @@ class StepBatches:
 
 
 class _Calls(Dataset, Generic[Loaded]):
-    def __init__(self, load: Callable[[int], Loaded]) -> None:
-        self.load = load
+    def __init__(self, load: Callable[[int], Loaded], pin_memory: bool) -> None:
+        self.load, self.pin_memory = load, pin_memory
 
-    def __getitem__(self, number: int) -> Loaded | Handover | UserError:
+    def __getitem__(self, number: int) -> Parcel | Handover | UserError:
         try:
             result = self.load(number)
         except UserError as error:  # DataLoader would wrap the message in the worker's traceback
             return UserError(str(error))
-        return result if get_worker_info() is None else Handover(result)
+        return Parcel(result) if get_worker_info() is None else Handover(result, self.pin_memory)
 
 
 def _unchanged(item: Any) -> Any:
@@ -132,6 +134,16 @@ def _unchanged(item: Any) -> Any:
 
 def _start_worker(_worker: int) -> None:
     cv2.setNumThreads(0)
+    _keep_freed_memory()
     # The training process decides when to stop, and needs its workers until it has saved.
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives a freed image back to the system, and the next one then pays a fault for each of its pages."""
+    trim_threshold, mmap_threshold = -1, -3  # as in malloc.h
+    with suppress(AttributeError, OSError, TypeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(trim_threshold, 256 << 20)
+        set_option(mmap_threshold, 32 << 20)

@@ -47,7 +47,7 @@ def gpus(monkeypatch):
 def test_batches_arrive_whether_or_not_shared_memory_is_full(full, recwarn):
     loaded = list(loading.prefetch(pixels_without_space if full else pixels, range(3), workers=1))
     torch.testing.assert_close([batch["image"] for batch in loaded], [pixels(n)["image"] for n in range(3)])
-    assert (loaded[2]["names"], loaded[2]["image"].is_shared()) == (["2"], not full)
+    assert loaded[2]["names"] == ["2"]
     assert any("--shm-size" in str(warning.message) for warning in recwarn) == full
 
 
