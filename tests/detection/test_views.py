@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.structures import InstanceData
+from PIL import Image, ImageEnhance, ImageOps
 
 from mmconsistent.detection.data.photometric import COLOUR_OPS, FILL, erase_patches
 from mmconsistent.detection.data.stock_transforms import PHOTOMETRIC
@@ -83,6 +84,33 @@ def test_colour_and_erasing_leave_the_boxes_and_the_photo_alone():
     assert np.array_equal(photo.pixels, photo_with_red_box().pixels)
     erased = [erase_patches(np.zeros((100, 100, 3), np.uint8), np.random.default_rng(seed)) for seed in range(50)]
     assert 0 < max((pixels == FILL).mean() for pixels in erased) <= 4 * 0.2**2
+
+
+def enhancing(enhancer):
+    return lambda image, level: enhancer(image).enhance(0.1 + 0.18 * level)
+
+
+PILLOWS = {
+    "identity": lambda image, level: image,
+    "autocontrast": lambda image, level: ImageOps.autocontrast(image),
+    "equalize": lambda image, level: ImageOps.equalize(image),
+    "saturation": enhancing(ImageEnhance.Color),
+    "contrast": enhancing(ImageEnhance.Contrast),
+    "brightness": enhancing(ImageEnhance.Brightness),
+    "sharpness": enhancing(ImageEnhance.Sharpness),
+    "solarize": lambda image, level: ImageOps.solarize(image, 256 * level // 10),
+    "posterize": lambda image, level: ImageOps.posterize(image, 4 - 4 * level // 10),
+}
+
+
+@pytest.mark.parametrize("name", COLOUR_OPS)
+def test_a_colour_operation_gives_pillows_pixels(name):
+    noise = np.random.default_rng(0).integers(256, size=(120, 91, 3), dtype=np.uint8)
+    dull, one_plain_colour = noise // (3, 5, 40) + (9, 100, 0), noise * (1, 0, 1)
+    for pixels in (noise, dull, one_plain_colour, noise[:1, :1], noise[:2, :9], noise[:9, :1], noise[:3, :3]):
+        for level in range(1, 10):
+            expected = PILLOWS[name](Image.fromarray(pixels.astype(np.uint8)), level)
+            assert np.array_equal(COLOUR_OPS[name](pixels.astype(np.uint8), level), expected)
 
 
 def test_a_misspelt_operation_is_refused():
