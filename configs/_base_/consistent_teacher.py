@@ -22,7 +22,7 @@ batches = dict(
     labeled=8,
     unlabeled=32,
     micro_batches=8,
-    shared_size=True,  # for speed; the released code draws a size for each image
+    shared_size="step",  # for speed; the released code draws a size for each image
     views=dict(long_side=1333, short_side=(400, 1200)),
     labeled_view=dict(colour=True),
     weak_view=dict(),

@@ -40,6 +40,14 @@ class DetectionTask(Task):
             colours = detector.setdefault("data_preprocessor", {"type": "mmdet.DetDataPreprocessor"})
             colours["bgr_to_rgb"] = not (colours.pop("rgb_to_bgr", False) or colours.get("bgr_to_rgb"))
 
+    def continue_as_begun(self, config: Config, begun: Mapping[str, Any]) -> list[str]:
+        """Sizes for a whole step come with another order of the images, in which some would be drawn twice."""
+        then = begun["batches"].get("shared_size", False)
+        if config.batches.get("shared_size") != "step" or then == "step":
+            return []
+        config.batches.shared_size = then
+        return [f"This run began with batches.shared_size={then}, and keeps it."]
+
     def open_foreign(self, name: str) -> Checkpoint | None:
         if (foreign := open_foreign(name)) is None:
             return None

@@ -70,6 +70,9 @@ class StepRunner(Runner):
         self.folder = RunFolder(config.work_dir)
         self._start_warnings: list[str] = []  # there is no logger yet
         self._resumed = self._checkpoint_to_resume(config)
+        if self._resumed is not None:
+            self._start_warnings += self.task.continue_as_begun(config, self._resumed.meta.config)
+            self.settings = plain_settings(config)
         self._custom_hooks = build_hooks(config.get("custom_hooks") or [])
         first_step = self._resumed.meta.step if self._resumed else 0
         self._backends = build_backends(config.get("vis_backends", DEFAULT_BACKENDS), self.folder.path, first_step)

@@ -39,6 +39,10 @@ class Task:
     def migrate(self, meta: "Meta") -> None:
         """Change, in place, the settings of an earlier ``stored_version`` so that they mean today what they did."""
 
+    def continue_as_begun(self, config: Config, begun: Mapping[str, Any]) -> list[str]:
+        """Give a resumed run's config, in place, the settings that it began with and must keep. Says which."""
+        return []
+
     def check_start(self, earlier: "Meta") -> None:
         if earlier.task not in (self.name, *self.starts_from):
             raise UserError(f"The earlier model is a {earlier.task} model. Use --backbone for its backbone.")

@@ -99,12 +99,17 @@ class ArrayCutting(Cutting[ArrayView]):
         return ArrayView(pixels.transpose(2, 0, 1), matrix, photo.size, tile)
 
 
+def resized_sizes(sizes: np.ndarray, long_side: int, short_side: int) -> np.ndarray:
+    """What images of (..., 2) sides measure once they just fit both limits."""
+    factors = np.minimum(long_side / sizes.max(-1, keepdims=True), short_side / sizes.min(-1, keepdims=True))
+    return np.maximum(1, (sizes * factors + 0.5).astype(np.int64))
+
+
 def resize_photo(photo: Photo, long_side: int, short_side: int) -> tuple[np.ndarray, np.ndarray]:
     """The pixels, (H, W, 3), and the (3, 3) matrix that maps the original's coordinates into them."""
     left, top, right, bottom = photo.window or (0, 0, *photo.size)
     size = right - left, bottom - top
-    factor = min(long_side / max(size), short_side / min(size))
-    width, height = (max(1, int(side * factor + 0.5)) for side in size)
+    width, height = resized_sizes(np.array(size), long_side, short_side).tolist()
     aliases = 2 * width < photo.pixels.shape[1]  # bilinear sampling would skip pixels
     pixels = cv2.resize(photo.pixels, (width, height), interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR)
     across, down = width / size[0], height / size[1]

@@ -2,23 +2,34 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from mmconsistent.data.canvases import Canvases
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.step_sizes import choose_canvases, short_side_at
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
+from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel, ViewSupply
 from mmconsistent.engine.registry import BATCHES, call_with_settings
 from mmconsistent.engine.units import SettingsOf, Steps
 from mmconsistent.engine.unreadable import read_or_replace
 from mmconsistent.errors import UserError
+from mmconsistent.inference.cutting import resized_sizes
 
-SHAPE_HALVINGS = 2
+SHAPE_HALVINGS = {False: 0, True: 2, "step": 3}  # by shared_size
+PADDED_SHAPES = 40
+LABELED_SHAPES = 0.3  # the labelled passes' share of those
 
 ViewSettings = Annotated[Mapping[str, Any], SettingsOf(ViewRecipe)]
+
+
+class Size(NamedTuple):
+    short_side: int | None  # None lets each view draw its own
+    canvas: tuple[int, int] = (0, 0)
 
 
 @BATCHES.register_module()
@@ -29,7 +40,9 @@ class DetectionBatches(BatchSource):
         labeled, unlabeled: Images in a step, over all ranks. ``unlabeled=0`` trains on the labels alone.
         micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
         views: ``ViewRecipe`` settings for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
-        shared_size: The views that share a pass draw one size, and are of a like shape, so little of it is padding.
+        shared_size: With True, the views that share a pass draw one size, and are of a like shape, so little of it is
+            padding. With "step", those of a whole step do, so that no rank waits for another.
+        padded_shapes: With "step", passes are padded to one of this many shapes. None pads them as little as it can.
         labeled_views: The most different labelled views in the whole stage, though each image gets at least two.
             ``FrozenBackbones`` then computes few maps. None draws a new view every time.
     """
@@ -45,14 +58,21 @@ class DetectionBatches(BatchSource):
         weak_view: ViewSettings,
         strong_view: ViewSettings,
         micro_batches: int = 1,
-        shared_size: bool = False,
+        shared_size: bool | str = False,
         labeled_views: Steps | None = None,
+        padded_shapes: int | None = PADDED_SHAPES,
     ) -> None:
         if micro_batches < 1 or labeled < 1 or unlabeled < 0 or labeled % micro_batches or unlabeled % micro_batches:
             raise UserError(
                 f"batches.labeled ({labeled}) must be at least 1, and it and batches.unlabeled ({unlabeled}) must be "
                 f"multiples of batches.micro_batches ({micro_batches})."
             )
+        if shared_size not in tuple(SHAPE_HALVINGS):
+            raise UserError(f"batches.shared_size is False, True or 'step', not {shared_size!r}.")
+        if shared_size != "step":
+            check_idle("in batches without shared_size='step'", padded_shapes=(padded_shapes, PADDED_SHAPES))
+        elif padded_shapes is not None and (not isinstance(padded_shapes, int) or padded_shapes < 2):
+            raise UserError(f"batches.padded_shapes is None, or a whole number from 2 up, not {padded_shapes!r}.")
         if unlabeled and not len(data.unlabeled.paths):
             raise UserError(
                 "There are no unlabelled images. Set data.unlabeled.images to their folder, or data.percent below "
@@ -68,12 +88,16 @@ class DetectionBatches(BatchSource):
             call_with_settings(ViewRecipe, {**views, **settings}, f"batches.{name}_view")
             for name, settings in (("labeled", labeled_view), ("weak", weak_view), ("strong", strong_view))
         )
-        self._long_side = max(view.long_side for view in (self.labeled_view, self.weak_view, self.strong_view))
+        self._views = {"labeled": [self.labeled_view], "unlabeled": [self.weak_view, self.strong_view]}
+        self._long_side = max(view.long_side for views in self._views.values() for view in views)
+        self._sizes = {"labeled": data.labeled.sizes, "unlabeled": data.unlabeled.sizes}
+        self._groups = 1 if shared_size == "step" else micro_batches  # of images of a like shape, in a step
         self._orders = {
-            pool: GroupedBatches(sizes, self.counts[pool] // micro_batches, seed, pool, SHAPE_HALVINGS * shared_size)
-            for pool, sizes in (("labeled", data.labeled.sizes), ("unlabeled", data.unlabeled.sizes))
-            if self.counts[pool]
+            pool: GroupedBatches(self._sizes[pool], count // self._groups, seed, pool, SHAPE_HALVINGS[shared_size])
+            for pool, count in self.counts.items()
+            if count
         }
+        self._canvases = self._choose_canvases(padded_shapes) if shared_size == "step" and padded_shapes else {}
         self.schedule = UnlabeledSchedule()
 
     def prepare(self, model: TrainableModel) -> None:
@@ -96,33 +120,60 @@ class DetectionBatches(BatchSource):
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}
         framing = self.data.framing
-        # Ranks that split a micro-batch further take its sizes.
-        size_rng = keyed_rng(self.seed, "sizes", step, part * self.micro_batches // parts)
-        labeled_side, weak_side, strong_side = (
-            view.draw_short_side(size_rng) if self.shared_size else None
-            for view in (self.labeled_view, self.weak_view, self.strong_view)
-        )
+        labeled, weak, strong = self.sizes_of(step, part, parts)
         for index, rng in self._draw("labeled", step, part, parts):
             if self.views_per_image:  # whatever the stage, so that all stages share the maps
                 rng = keyed_rng(0, "view", index, int(rng.integers(self.views_per_image)))
             photo = read_photo(self.data.labeled, index, math.ceil(framing.tiling * self._long_side))
-            batch["sup"].append(self.labeled_view(framing.draw_tile(photo, rng), rng, labeled_side))
+            batch["sup"].append(self.labeled_view(framing.draw_tile(photo, rng), rng, *labeled))
         if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
             for index, rng in self._draw("unlabeled", step, part, parts):
                 photo = read_or_replace(
                     self.unlabeled_photo, index, len(self.data.unlabeled.paths), rng, batch["unreadable"]
                 )
                 photo = framing.draw_tile(photo, rng)
-                batch["unsup_teacher"].append(self.weak_view(photo, rng, weak_side))
+                batch["unsup_teacher"].append(self.weak_view(photo, rng, *weak))
                 if self.schedule.weight_at(step) > 0:
-                    batch["unsup_student"].append(self.strong_view(photo, rng, strong_side))
+                    batch["unsup_student"].append(self.strong_view(photo, rng, *strong))
         return batch
 
     def unlabeled_photo(self, index: int) -> Photo:
         return self.data.framing.photo(self.data.unlabeled.paths[index], self._long_side)
 
+    def images_of(self, pool: str, step: int) -> list[int]:
+        """The positions in "labeled" or "unlabeled" of a step's images, for all ranks."""
+        numbers = range(step * self._groups, (step + 1) * self._groups)
+        return [index for number in numbers for index in self._orders[pool].batch(number)]
+
+    def sizes_of(self, step: int, part: int, parts: int) -> list[Size]:
+        """For a micro-batch's labelled, weak and strong views."""
+        views = [(pool, view) for pool, own in self._views.items() for view in own]
+        if self.shared_size == "step":
+            return [self._step_size(pool, view, kind, step) for kind, (pool, view) in enumerate(views)]
+        # Ranks that split a micro-batch further take its sizes.
+        rng = keyed_rng(self.seed, "sizes", step, part * self.micro_batches // parts)
+        return [Size(view.draw_short_side(rng) if self.shared_size else None) for _, view in views]
+
+    def _step_size(self, pool: str, view: ViewRecipe, kind: int, step: int) -> Size:
+        short_side = short_side_at(view, self.seed, kind, step)
+        if pool not in self._canvases:
+            return Size(short_side)
+        sizes = resized_sizes(self._sizes[pool][self.images_of(pool, step)], view.long_side, short_side)
+        return Size(short_side, self._canvases[pool].holding(sizes.max(0)))
+
+    def _choose_canvases(self, count: int) -> dict[str, Canvases]:
+        """For the pools whose views' sizes are known before they are loaded."""
+        for_labeled = round(LABELED_SHAPES * count)  # with or without unlabelled images, so that such runs compare
+        counts = {"labeled": for_labeled, "unlabeled": count - for_labeled}
+        return {
+            pool: choose_canvases(self._sizes[pool], order, self._views[pool], counts[pool])
+            for pool, order in self._orders.items()
+            if self._sizes[pool].all()
+            and self.data.tiling == 1
+            and not any(view.quarter_turn for view in self._views[pool])
+        }
+
     def _draw(self, pool: str, step: int, part: int, parts: int) -> list[tuple[int, np.random.Generator]]:
         """Each slot of the global batch has its image and its generator, whichever rank it goes to."""
-        numbers = range(step * self.micro_batches, (step + 1) * self.micro_batches)
-        indices = [index for number in numbers for index in self._orders[pool].batch(number)]
+        indices = self.images_of(pool, step)
         return [(indices[slot], keyed_rng(self.seed, pool, step, slot)) for slot in share_of(len(indices), part, parts)]

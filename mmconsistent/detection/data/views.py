@@ -33,6 +33,7 @@ class View(NamedTuple):
     path: str | None = None
     window: Window | None = None
     tile: Tile | None = None  # where it is one of several views that ``detect`` merges
+    canvas: tuple[int, int] = (0, 0)  # the width and height that its batch is padded to, at least
 
     def to_sample(self, device: torch.device | str = "cpu", **metainfo: Any) -> DetDataSample:
         height, width = self.image.shape[1:]
@@ -93,7 +94,9 @@ class ViewRecipe:
     def draw_short_side(self, rng: np.random.Generator) -> int:
         return int(rng.integers(self.short_side[0], self.short_side[1] + 1))
 
-    def __call__(self, photo: Photo, rng: np.random.Generator, short_side: int | None = None) -> View:
+    def __call__(
+        self, photo: Photo, rng: np.random.Generator, short_side: int | None = None, canvas: tuple[int, int] = (0, 0)
+    ) -> View:
         short_side = short_side or self.draw_short_side(rng)
         pixels, matrix = resize_photo(photo, self.long_side, short_side)
         pixels, matrix = self._turned(pixels, matrix, rng)
@@ -110,25 +113,19 @@ class ViewRecipe:
             pixels = recolour(pixels, self._colour_ops(), rng)
         if self.erase:
             pixels = erase_patches(pixels, rng)
-        boxes, kept = transfer_boxes(torch.tensor(photo.boxes), torch.tensor(matrix), (height, width), self.min_visible)
-        labels = photo.labels[kept.numpy()]
-        return View(
-            _channels_first(pixels),
-            matrix,
-            photo.size,
-            boxes[kept].numpy(),
-            labels,
-            self.min_visible,
-            photo.path,
-            photo.window,
-        )
+        boxes, labels = photo.boxes, photo.labels
+        if len(boxes):
+            moved, kept = transfer_boxes(torch.tensor(boxes), torch.tensor(matrix), (height, width), self.min_visible)
+            boxes, labels = moved[kept].numpy(), labels[kept.numpy()]
+        image = _channels_first(pixels)
+        return View(image, matrix, photo.size, boxes, labels, self.min_visible, photo.path, photo.window, canvas=canvas)
 
     def _turned(
         self, pixels: np.ndarray, matrix: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         height, width = pixels.shape[:2]
         if rng.random() < self.flip:
-            pixels, matrix = cv2.flip(pixels, 1), _affine(-1, 0, width, 0, 1, 0) @ matrix
+            pixels, matrix = cv2.flip(pixels, 1, dst=pixels), _affine(-1, 0, width, 0, 1, 0) @ matrix
         if self.vertical_flip and rng.random() < self.vertical_flip:
             pixels, matrix = cv2.flip(pixels, 0), _affine(1, 0, 0, 0, -1, height) @ matrix
         if self.quarter_turn and rng.random() < self.quarter_turn:
@@ -167,7 +164,10 @@ def plain_view(photo: Photo, long_side: int, short_side: int | None = None) -> V
 
 def _warped(pixels: np.ndarray, warp: np.ndarray) -> np.ndarray:
     between_centres = _shift(-0.5, -0.5) @ warp @ _shift(0.5, 0.5)  # OpenCV puts a pixel's centre at whole numbers
-    return cv2.warpAffine(pixels, between_centres[:2], pixels.shape[1::-1], borderValue=(FILL,) * 3)
+    is_slanted = warp[0, 1] or warp[1, 0]  # for that, OpenCV is nearly twice as fast on four channels
+    source = cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA) if is_slanted else pixels
+    warped = cv2.warpAffine(source, between_centres[:2], pixels.shape[1::-1], borderValue=(FILL,) * 3)
+    return cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB, dst=pixels) if is_slanted else warped
 
 
 def _channels_first(pixels: np.ndarray) -> Tensor:

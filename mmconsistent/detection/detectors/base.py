@@ -191,7 +191,8 @@ class Detector(ABC):
         """Images travel to the device as uint8, and are normalised and padded there."""
         device, form = self.device, self.input_format
         own_sizes = [form.padded_size(*view.image.shape[1:]) for view in views]
-        size = max(height for height, _ in own_sizes), max(width for _, width in own_sizes)
+        heights, widths = zip(form.padded_size(*views[0].canvas[::-1]), *own_sizes, strict=True)
+        size = max(heights), max(widths)
         images = torch.stack([form.pad(form.normalise(v.image.to(device, non_blocking=True)), size) for v in views])
         samples = [
             view.to_sample(device, pad_shape=own_size, batch_input_shape=size)
