@@ -21,8 +21,7 @@ from benchmarks.speed.stock import sklearn_threshold
 from benchmarks.speed.timing import in_turn, one_thread, peak_tensor_megabytes, seconds
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import asa_assign, gmm_thresholds
-from mmconsistent.detection.detectors.alignment import cell_grid
-from mmconsistent.detection.detectors.dense_head import cell_priors
+from mmconsistent.detection.detectors.levels import Levels
 from mmconsistent.scoring.box_metrics import score_boxes
 
 CLASSES, HEIGHT, WIDTH = 80, 800, 1216
@@ -41,7 +40,7 @@ def assigner(args: Namespace) -> dict:
     real = read_detection(args.coco)
     shares = real.boxes / np.tile(real.sizes[real.owners], 2)
     strides = (8, 16, 32, 64, 128)
-    priors = torch.cat([cell_priors(cell_grid(torch.empty(1, 1, -(-HEIGHT // s), -(-WIDTH // s))), s) for s in strides])
+    priors = Levels([torch.empty(1, 1, -(-HEIGHT // s), -(-WIDTH // s)) for s in strides], strides).priors()
     torch.manual_seed(0)
     logits = torch.randn(len(priors), CLASSES) - 4.6
     reach = priors[:, 2:] * (2 + 4 * torch.rand(len(priors), 4))

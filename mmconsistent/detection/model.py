@@ -286,13 +286,13 @@ class ConsistentTeacher(TrainableModel):
 
     @torch.no_grad()
     def pseudo_labels(self, weak: Sequence[Batch]) -> list[PseudoLabels]:
-        """What the teacher finds in each weak view, in that view's pixels."""
+        """What the teacher finds in each weak view, in that view's pixels, on the CPU."""
         assert self._teaching is not None
         detections = [found for batch in weak for found in self._teaching.find(batch)]
         accepted = self.pseudo_filter(detections)
         if self.ignore_above is None:
             return [PseudoLabels(boxes) for boxes in accepted]
-        floors = self.ignore_above * self.pseudo_filter.thresholds
+        floors = self.ignore_above * self.pseudo_filter.thresholds.cpu()
         return [
             PseudoLabels(boxes, doubtful_boxes(found, boxes, floors))
             for found, boxes in zip(detections, accepted, strict=True)

@@ -50,7 +50,13 @@ def add_normalised_gradients(passes: Iterable[LossSums], parameters: Sequence[Te
 
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     torch._foreach_mul_(gradients, normalisers[0].clamp(min=1) / divisor)
+    sums, addends = [], []
     for parameter, gradient in zip(parameters, earlier, strict=True):
-        if gradient is not None:
-            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        if parameter.grad is None:
+            parameter.grad = gradient
+        elif gradient is not None:
+            sums.append(parameter.grad)
+            addends.append(gradient)
+    if sums:
+        torch._foreach_add_(sums, addends)
     return {name: total / divisor for name, total in totals.items()} | {"normaliser": mean_normaliser}

@@ -131,7 +131,7 @@ def gather_rows(rows: Tensor) -> Tensor:
     if get_world_size() == 1:
         return rows.detach()
     counts = torch.zeros(get_world_size(), dtype=torch.long, device=rows.device)
-    counts[dist.get_rank()] = len(rows)
+    counts[dist.get_rank()].fill_(len(rows))  # an assignment would be a copy, and wait
     dist.all_reduce(counts)
     sizes = counts.tolist()
     padded = rows.new_zeros((max(*sizes, 1), *rows.shape[1:]))

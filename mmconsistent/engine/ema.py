@@ -8,6 +8,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 from torch import nn
 
+from mmconsistent.engine.transfers import copy_all
 from mmconsistent.engine.units import Decay
 from mmconsistent.errors import UserError
 
@@ -41,8 +42,7 @@ def update_ema(teacher: nn.Module, student: nn.Module, decay: float) -> None:
             copied_from.append(other)
     if averaged:
         torch._foreach_lerp_(averaged, averaged_from, 1 - decay)
-    if copied:
-        torch._foreach_copy_(copied, copied_from)
+    copy_all(copied, copied_from)
 
 
 @HOOKS.register_module()

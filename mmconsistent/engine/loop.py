@@ -16,6 +16,7 @@ from mmconsistent.engine.interfaces import MicroBatch, Step, TaskData, Trainable
 from mmconsistent.engine.loading import StepBatches
 from mmconsistent.engine.registry import call_with_settings, check_settings
 from mmconsistent.engine.stages import Stage
+from mmconsistent.engine.transfers import copy_all, upload
 from mmconsistent.engine.units import Interval
 from mmconsistent.engine.updater import Updater
 from mmconsistent.errors import UserError
@@ -31,8 +32,8 @@ class LoopSettings:
     log_interval: int = 50
     keep_checkpoints: int = 2
     workers: int | None = None  # each rank's processes that load images; None picks by the hardware
-    # For GPUs, where none of them has been tried.
-    pin_memory: bool = False
+    pin_memory: bool = True  # for a GPU, in a thread of the loader
+    # For GPUs, where neither has been tried.
     channels_last: bool = False
     compile: bool = False  # the backbones and necks, for any image size
 
@@ -132,18 +133,18 @@ class StepLoop:
         self._seed_torch("step", get_rank())
         buffers = list(self.model.buffers())
         buffers_before = [torch.empty_like(buffer) for buffer in buffers]
-        if buffers:
-            torch._foreach_copy_(buffers_before, buffers)
+        copy_all(buffers_before, buffers)
         unreadable = [problem for batch in micro_batches for problem in batch.get("unreadable", ())]
         own_values = self.model.accumulate_gradients(micro_batches, self.step)
-        values = _mean_over_ranks({**own_values, "stop": stop_asked, "unreadable": len(unreadable)})
+        status = {"grad_norm": self.updater.exchange_gradients(), "stop": stop_asked, "unreadable": len(unreadable)}
+        values = _mean_over_ranks({**own_values, **status})
         self.unreadable = gather_lists(unreadable) if values.pop("unreadable") else []
-        stopping = values.pop("stop") > 0
+        stopping, grad_norm = values.pop("stop") > 0, values.pop("grad_norm")
         lr = self.updater.peak_lr * self.stage.schedule.factor(self.step.index, self.step.total)
-        grad_norm = self.updater.update(lr, values["loss"])
-        if math.isnan(grad_norm):
-            for buffer, before in zip(buffers, buffers_before, strict=True):
-                buffer.copy_(before)
+        is_finite = math.isfinite(values["loss"] + grad_norm)
+        self.updater.update(lr, grad_norm if is_finite else math.nan)
+        if not is_finite:
+            copy_all(buffers, buffers_before)
             self.not_finite = [name for name, value in values.items() if not math.isfinite(value)] or ["the gradients"]
             return {}, stopping
         self.not_finite = []
@@ -177,10 +178,15 @@ def _speed_up(model: nn.Module, settings: LoopSettings) -> None:
 
 
 def _mean_over_ranks(values: Mapping[str, Tensor | float]) -> dict[str, float]:
-    device = current_device()
-    joined = torch.stack([torch.as_tensor(value, device=device).detach().float() for value in values.values()])
+    """The values reach the host in one copy, which is the only wait at the end of a step."""
+    on_device = {name: value for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
+    on_host = {name: value for name, value in values.items() if name not in on_device}
+    numbers = [value.item() if isinstance(value, Tensor) else value for value in on_host.values()]
+    uploaded = upload(torch.tensor(numbers, dtype=torch.float32), current_device())
+    joined = torch.cat([uploaded, *(value.detach().float()[None] for value in on_device.values())])
     average_over_ranks([joined])
-    return dict(zip(values, joined.tolist(), strict=True))
+    means = dict(zip([*on_host, *on_device], joined.tolist(), strict=True))
+    return {name: means[name] for name in values}
 
 
 def _live_norm_statistics(model: nn.Module) -> list[Tensor]:

@@ -14,6 +14,7 @@ from mmconsistent.engine.distributed import average_over_ranks, current_device
 from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.parameter_groups import parameter_groups
 from mmconsistent.engine.registry import build, call_with_settings
+from mmconsistent.engine.transfers import upload
 from mmconsistent.errors import UserError, suggest
 
 _HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -74,25 +75,27 @@ class Updater:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def update(self, lr: float, loss: float) -> float:
-        """Apply the gradients and return their norm; or apply nothing and return NaN, on every rank alike."""
+    def exchange_gradients(self) -> Tensor:
+        """Average them over the ranks, and return their norm. Nothing here waits for the device."""
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [parameter.grad for parameter in self.parameters]
         average_over_ranks(gradients)
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm(gradients)
-        norm_value = norm.item() if math.isfinite(loss + norm.item()) else math.nan
-        if not math.isnan(norm_value):
-            if self.max_grad_norm is not None and norm_value > self.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
+        return nn.utils.get_total_norm(gradients)
+
+    def update(self, lr: float, norm: float) -> None:
+        """Apply the exchanged gradients, given their norm; or drop them, if that is not finite."""
+        if math.isfinite(norm):
+            if self.max_grad_norm is not None and norm > self.max_grad_norm:
+                on_device = upload(torch.tensor(norm), self.device)
+                nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, on_device)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr * group["lr_factor"]
             self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()
-        return norm_value
 
     def state_dict(self) -> dict[str, Any]:
         moments = {self.names[position]: state for position, state in self.optimizer.state_dict()["state"].items()}

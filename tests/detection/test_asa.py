@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from mmengine.structures import InstanceData
 from torchvision.ops import box_iou
 
 from mmconsistent.detection import ASAAssigner, asa_assign
+from mmconsistent.detection.detectors import asa
 from mmconsistent.detection.detectors.asa import dynamic_k, inside_any_box, matching_cost
 from tests.detection.recorded import every_case, floats, longs
 
@@ -102,6 +104,10 @@ def test_positives_are_valid_candidates_whatever_the_order_of_the_boxes(seed, co
 @given(st.integers(0, 10**6), st.integers(1, 12), st.integers(0, 64))
 def test_the_sync_free_form_assigns_alike(seed, count, valid_cells):
     priors, logits, boxes, gt_boxes, labels = random_inputs(seed, count)
-    arguments = priors, logits[None], boxes[None], [gt_boxes], [labels]
-    valid = torch.arange(64)[None] < valid_cells
-    torch.testing.assert_close(asa_assign(*arguments, valid=valid, sync_free=True), asa_assign(*arguments, valid=valid))
+    counts = count, 0, count // 2
+    truth = ([values[:own] for own in counts] for values in (gt_boxes, labels))
+    arguments = priors, torch.stack([logits, logits, -logits]), torch.stack([boxes, boxes, boxes + 2]), *truth
+    valid = torch.arange(64) < torch.tensor([[valid_cells], [64], [50]])
+    with patch.object(asa, "_MOST_COSTS", 64 * 14):  # the more boxes, the fewer images at a time
+        together = asa_assign(*arguments, valid=valid, sync_free=True)
+    torch.testing.assert_close(together, asa_assign(*arguments, valid=valid))

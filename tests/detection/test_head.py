@@ -1,15 +1,19 @@
 import pytest
 import torch
+from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_overlaps
 from mmengine.structures import InstanceData
 from torchvision.ops import box_iou
 
 from mmconsistent.detection import FAM3DHead, IoUAnchorHead, align_boxes
-from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.detectors.alignment import blend_levels, cell_grid
+from mmconsistent.detection.boxes import decode_deltas, generalised_iou
+from mmconsistent.detection.detectors.alignment import blend_levels
+from mmconsistent.detection.detectors.anchor_head import match_by_iou
 from mmconsistent.detection.detectors.dense_head import DenseOutputs, flatten_levels
 from mmconsistent.detection.detectors.focal import focal_costs, focal_loss_sum
-from mmconsistent.detection.detectors.postprocess import PostProcessor
+from mmconsistent.detection.detectors.levels import Levels, cell_grid, join
+from mmconsistent.detection.detectors.postprocess import PostProcessor, best_after_nms, nms_by_class
 from mmconsistent.detection.teaching.pseudo_labels import doubtful_boxes, sparse_batch_factor
 from tests.detection.recorded import every_case, floats, longs, recorded
 
@@ -35,9 +39,9 @@ def test_alignment_and_its_gradients_are_the_released_ones(case):
     box_maps = [decode_deltas(cell_grid(deltas), 8.0, deltas, dim=1) for deltas in inputs["deltas"]]
     aligned = align_boxes(box_maps, inputs["scale_offsets"], inputs["spatial_offsets"], case["strides"])
     assert_levels(box_maps, case["box_maps"])
-    assert_levels(
-        blend_levels(box_maps, inputs["scale_offsets"], case["strides"]), case["expected"]["after_scale_blend"]
-    )
+    cells = Levels(box_maps, case["strides"])
+    blended = blend_levels(cells, join(box_maps) * cells.strides, join(inputs["scale_offsets"]))
+    assert_levels(cells.split(blended / cells.strides), case["expected"]["after_scale_blend"])
     assert_levels(aligned, case["expected"]["aligned"])
     if "upstream" in case:
         inputs["box_maps"] = box_maps
@@ -135,6 +139,35 @@ def test_the_baseline_head_assigns_anchors_by_iou():
     assert ious.max().item() == pytest.approx(1)
     assert torch.equal(targets.gt_index[0] == 0, ious >= 0.5)
     assert torch.equal(~targets.counted[0], (ious >= 0.4) & (ious < 0.5))
+
+
+def random_boxes(count, seed, spread=60):
+    corners, sides = torch.rand(2, count, 2, generator=torch.Generator().manual_seed(seed))
+    return torch.cat([spread * corners, spread * corners + 10 + 20 * sides], 1).round()  # whole numbers make ties
+
+
+@pytest.mark.parametrize("count", [0, 1, 30])
+def test_anchors_are_matched_as_by_mmdetections_assigner(count):
+    anchors, truth, valid = random_boxes(500, 0), random_boxes(count, 1), torch.arange(500) % 5 > 0
+    truth[-1:] = truth[:1]  # two boxes claim the same anchors
+    instances = InstanceData(bboxes=truth, labels=longs([0] * count))
+    expected = MaxIoUAssigner(0.5, 0.4, min_pos_iou=0).assign(InstanceData(priors=anchors[valid]), instances)
+    matches = match_by_iou(anchors, truth, valid)
+    assert torch.equal(matches[valid], expected.gt_inds)
+    assert (matches[~valid] == -1).all()
+
+
+def test_giou_and_its_gradient_are_mmdetections():
+    boxes, others = random_boxes(200, 0).requires_grad_(), random_boxes(200, 1)
+    others[:20] = 0  # as for background
+    own, stock = generalised_iou(boxes, others), bbox_overlaps(boxes, others, "giou", is_aligned=True)
+    torch.testing.assert_close(*[(giou, torch.autograd.grad(giou.sum(), boxes)) for giou in (own, stock)])
+
+
+@pytest.mark.parametrize("spread", [0, 10, 60])  # the closer the boxes, the more of them must be tried
+def test_nms_on_the_best_candidates_keeps_what_nms_on_all_does(spread):
+    boxes, scores, labels = random_boxes(600, 0, spread), torch.arange(600) * 7 % 600 / 600, torch.arange(600) % 2
+    assert torch.equal(best_after_nms(boxes, scores, labels, 0.3, 8), nms_by_class(boxes, scores, labels, 0.3)[:8])
 
 
 def test_nms_is_per_class_and_only_users_boxes_are_clipped():

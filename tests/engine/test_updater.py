@@ -24,10 +24,14 @@ def updater(model, **settings):
     return call_with_settings(Updater, {"optimizer": SGD, **settings}, "optim_wrapper", model=model)
 
 
+def step(updater, lr):
+    updater.update(lr, updater.exchange_gradients().item())
+
+
 def moves(**settings):
     """How far a unit gradient moves each parameter, at rate 1."""
     model, before = toy(), toy().state_dict()
-    updater(model, optimizer={"type": "SGD"}, **settings).update(1.0, 0.0)
+    step(updater(model, optimizer={"type": "SGD"}, **settings), 1.0)
     return {name: round((before[name] - value).mean().item(), 5) for name, value in model.state_dict().items()}
 
 
@@ -40,7 +44,7 @@ def test_paramwise_cfg_takes_mmengines_step_in_few_groups():
     }
     ours, stock = toy(), toy()
     own = updater(ours, paramwise_cfg=paramwise)
-    own.update(0.1, 0.0)
+    step(own, 0.1)
     build_optim_wrapper(stock, {"optimizer": SGD, "paramwise_cfg": paramwise}).step()
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     assert len(own.optimizer.param_groups) == 4

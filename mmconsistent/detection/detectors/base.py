@@ -22,6 +22,7 @@ from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.class_rows import with_earlier_class_rows
+from mmconsistent.engine.transfers import upload
 from mmconsistent.errors import UserError
 
 Batch = tuple[Tensor, list[DetDataSample]]  # normalised, padded images and their samples
@@ -193,7 +194,7 @@ class Detector(ABC):
         own_sizes = [form.padded_size(*view.image.shape[1:]) for view in views]
         heights, widths = zip(form.padded_size(*views[0].canvas[::-1]), *own_sizes, strict=True)
         size = max(heights), max(widths)
-        images = torch.stack([form.pad(form.normalise(v.image.to(device, non_blocking=True)), size) for v in views])
+        images = torch.stack([form.pad(form.normalise(upload(v.image, device)), size) for v in views])
         samples = [
             view.to_sample(device, pad_shape=own_size, batch_input_shape=size)
             for view, own_size in zip(views, own_sizes, strict=True)
@@ -207,7 +208,7 @@ class Detector(ABC):
 
     @abstractmethod
     def find_boxes(self, batch: Batch) -> list[InstanceData]:
-        """Each image's float32 ``bboxes`` in its view's pixels, ``scores`` and ``labels``, best first."""
+        """Each image's float32 ``bboxes`` in its view's pixels, ``scores`` and ``labels``: best first, on the CPU."""
 
     @property
     @abstractmethod

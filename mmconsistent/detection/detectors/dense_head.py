@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from mmcv.cnn import Scale
 from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox_overlaps
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
+from mmconsistent.detection.boxes import generalised_iou, padded_truth
 from mmconsistent.detection.detectors.asa import inside_any_box
 from mmconsistent.detection.detectors.focal import focal_loss_sum
 from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.registry import call_with_settings
+from mmconsistent.engine.transfers import upload
 from mmconsistent.errors import UserError
 
 BOX_LOSS_WEIGHT = 2.0
@@ -91,7 +91,8 @@ class DenseHead(nn.Module, ABC):
         truth = [sample.gt_instances for sample in samples]
         # An image's own cells, without those that only pad it to the batch's size.
         x, y, strides = outputs.priors.unbind(1)
-        valid = torch.stack([(x < sample.pad_shape[1]) & (y < sample.pad_shape[0]) for sample in samples])
+        limits = upload(torch.tensor([sample.pad_shape[:2] for sample in samples], dtype=x.dtype), x.device)
+        valid = (y < limits[:, :1]) & (x < limits[:, 1:])
         targets = self.targets(outputs, truth, valid)
 
         counted = targets.counted.clone()
@@ -101,10 +102,10 @@ class DenseHead(nn.Module, ABC):
                 counted[image] &= ~ignored | (targets.gt_index[image] >= 0)
 
         # Background's index, -1, picks a padding row. Selecting the positives instead would make a GPU wait.
-        owned = list(zip(truth, targets.gt_index, strict=True))
-        labels = torch.stack([pad(own.labels, (0, 1), value=-1)[index] for own, index in owned])
-        gt_boxes = torch.stack([pad(own.bboxes, (0, 0, 0, 1))[index] for own, index in owned])
-        giou = bbox_overlaps(outputs.boxes / strides[:, None], gt_boxes / strides[:, None], "giou", is_aligned=True)
+        owned = torch.arange(len(truth), device=x.device)[:, None], targets.gt_index
+        all_boxes, all_labels = padded_truth([own.bboxes for own in truth], [own.labels for own in truth])
+        gt_boxes, labels = all_boxes[owned], all_labels[owned]
+        giou = generalised_iou(outputs.boxes / strides[:, None], gt_boxes / strides[:, None])
         terms = {
             "loss_cls": self.class_loss(outputs.logits, labels, counted, targets.box_weights),
             "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights * (1 - giou)).sum(),
@@ -122,16 +123,12 @@ class DenseHead(nn.Module, ABC):
         self, features: Sequence[Tensor], samples: Sequence[DetDataSample], rescale: bool = False
     ) -> list[InstanceData]:
         outputs = self(features)
-        return self.post_processor(outputs.logits, outputs.boxes, outputs.level_sizes, samples if rescale else None)
+        found = self.post_processor(outputs.logits, outputs.boxes, outputs.level_sizes, samples if rescale else None)
+        return [instances.to(outputs.boxes.device) for instances in found]
 
     def check_levels(self, features: Sequence[Tensor]) -> None:
         if len(features) != len(self.strides):
             raise UserError(f"The head has strides {self.strides}, but the neck gives {len(features)} levels.")
-
-
-def cell_priors(cells: Tensor, stride: int) -> Tensor:
-    """(H × W, 3) x, y and stride in pixels, from one level's ``cell_grid``."""
-    return torch.cat([cells, torch.ones_like(cells[:1])]).flatten(1).T * stride
 
 
 def flatten_levels(maps: Sequence[Tensor], values_per_anchor: int) -> Tensor:

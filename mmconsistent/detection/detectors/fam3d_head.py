@@ -9,16 +9,10 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmconsistent.detection.boxes import decode_deltas
-from mmconsistent.detection.detectors.alignment import align_boxes, cell_grid, resize_like
+from mmconsistent.detection.detectors.alignment import align_joined, neighbours
 from mmconsistent.detection.detectors.asa import ASAAssigner
-from mmconsistent.detection.detectors.dense_head import (
-    DenseHead,
-    DenseOutputs,
-    Targets,
-    cell_priors,
-    flatten_levels,
-    normal_conv,
-)
+from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels, normal_conv
+from mmconsistent.detection.detectors.levels import Levels, join
 from mmconsistent.engine.registry import MODELS, build, call_with_settings
 from mmconsistent.engine.units import Unit
 from mmconsistent.errors import UserError
@@ -80,34 +74,31 @@ class FAM3DHead(DenseHead):
 
     def forward(self, features: Sequence[Tensor]) -> DenseOutputs:
         self.check_levels(features)
-        logits, box_maps, reduced, priors = [], [], [], []
-        for level, (feature, stride) in enumerate(zip(features, self.strides, strict=True)):
-            level_logits, deltas, tower_layers = self.run_towers(feature, level)
-            cells = cell_grid(feature)
+        logits, deltas, reduced = [], [], []
+        for level, feature in enumerate(features):
+            level_logits, level_deltas, tower_layers = self.run_towers(feature, level)
             logits.append(level_logits)
-            box_maps.append(decode_deltas(cells, self.anchor_scale, deltas, dim=1))
-            priors.append(cell_priors(cells, stride))
+            deltas.append(level_deltas)
             if self.alignment != "none":
                 reduced.append(self.reduce(torch.cat(tower_layers, 1)).relu())
+        levels = Levels(features, self.strides)
+        centres, sides = levels.cells * levels.strides, self.anchor_scale * levels.strides
+        boxes = decode_deltas(centres, sides, join(deltas), dim=1)  # (B, 4, N)
         if self.alignment != "none":
-            box_maps = self._align(box_maps, reduced)
-        boxes = flatten_levels([maps * stride for maps, stride in zip(box_maps, self.strides, strict=True)], 4)
-        level_sizes = [level_priors.shape[0] for level_priors in priors]
-        return DenseOutputs(flatten_levels(logits, self.num_classes), boxes, torch.cat(priors), level_sizes)
+            boxes = self._align(levels, boxes, reduced)
+        all_logits = flatten_levels(logits, self.num_classes)
+        return DenseOutputs(all_logits, boxes.transpose(1, 2).contiguous(), levels.priors(), levels.sizes)
 
     def targets(self, outputs: DenseOutputs, truth: Sequence[InstanceData], valid: Tensor) -> Targets:
         """A positive's box loss is weighted by its IoU, and both losses are divided by the sum of those IoUs."""
         gt_index, iou = self.assigner.assign_batch(outputs.priors, outputs.logits, outputs.boxes, truth, valid)
         return Targets(gt_index, iou, valid, iou.sum())
 
-    def _align(self, box_maps: list[Tensor], reduced: list[Tensor]) -> list[Tensor]:
+    def _align(self, levels: Levels, boxes: Tensor, reduced: list[Tensor]) -> Tensor:
         contexts, scale_offsets = reduced, None
         if self.alignment == "3d":
-            finer, coarser = [reduced[0], *reduced[:-1]], [*reduced[1:], reduced[-1]]  # a missing neighbour is itself
-            contexts = [
-                torch.cat([resize_like(below, own), own, resize_like(above, own)], 1)
-                for below, own, above in zip(finer, reduced, coarser, strict=True)
-            ]
-            scale_offsets = [self.scale_offset(context).float() for context in contexts]
-        spatial_offsets = [self.spatial_offset(context).float() for context in contexts]
-        return align_boxes(box_maps, scale_offsets, spatial_offsets, self.strides, padding=self.padding)
+            finer, coarser = neighbours(reduced)
+            contexts = [torch.cat(three, 1) for three in zip(finer, reduced, coarser, strict=True)]
+            scale_offsets = join([self.scale_offset(context) for context in contexts]).float()
+        spatial_offsets = join([self.spatial_offset(context) for context in contexts]).float()
+        return align_joined(levels, boxes, scale_offsets, spatial_offsets, self.padding)

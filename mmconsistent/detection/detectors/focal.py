@@ -16,17 +16,24 @@ def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def focal_costs(logits: Tensor, labels: Tensor) -> Tensor:
-    """(M, K) each cell's loss over all classes, were it an object of each label. From (K, C) logits; no gradient.
+    """(..., M, K) each cell's loss over all classes, were it an object of each label. From (..., K, C) logits.
 
-    It is the assigner's largest cost, so it works in place and avoids softplus, which is slow on a CPU.
+    It is the assigner's largest cost, so it has no gradient, works in place and avoids softplus, slow on a CPU.
     """
-    by_class = logits.T.clone(memory_format=torch.contiguous_format).clamp_(max=_LARGEST_LOGIT)  # (C, K)
-    own_logits = by_class.index_select(0, labels)
+
+    def of_labels(values: Tensor) -> Tensor:
+        if labels.ndim == 1:  # faster on a CPU
+            return values.index_select(0, labels)
+        return values.gather(1, labels[..., None].expand(-1, -1, values.shape[2]))
+
+    by_class = logits.mT.clone(memory_format=torch.contiguous_format).clamp_(max=_LARGEST_LOGIT)  # (..., C, K)
+    own_logits = of_labels(by_class)
     absent = by_class.neg_().sigmoid_()
-    own_absent, log_absent = absent.index_select(0, labels), absent.log()
-    as_object = own_logits.add_(log_absent.index_select(0, labels)).mul_(own_absent.square_()).mul_(-ALPHA)
+    own_absent, log_absent = of_labels(absent), absent.log()
+    as_object = own_logits.add_(of_labels(log_absent)).mul_(own_absent.square_()).mul_(-ALPHA)
     background = absent.sub_(1).square_().mul_(log_absent)  # to be multiplied by α − 1
-    return as_object.add_(background.index_select(0, labels), alpha=1 - ALPHA).sub_(background.sum(0), alpha=1 - ALPHA)
+    as_object.add_(of_labels(background), alpha=1 - ALPHA)
+    return as_object.sub_(background.sum(-2, keepdim=True), alpha=1 - ALPHA)
 
 
 def focal_loss_sum(logits: Tensor, labels: Tensor, counted: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchvision.ops import box_iou
 
-from mmconsistent.detection.detectors.alignment import cell_grid
 from mmconsistent.detection.detectors.dense_head import DenseHead, DenseOutputs, Targets, flatten_levels
+from mmconsistent.detection.detectors.levels import cell_grid
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.engine.units import Unit
 from mmconsistent.errors import UserError

@@ -12,6 +12,8 @@ from torchvision.ops import batched_nms
 from mmconsistent.detection.boxes import clip_boxes
 from mmconsistent.errors import UserError
 
+FIRST_CANDIDATES = 10  # for each box that is wanted
+
 
 def nms_by_class(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     """The positions to keep, best first."""
@@ -19,11 +21,26 @@ def nms_by_class(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: f
     return batched_nms(boxes - boxes.min() if len(boxes) else boxes, scores, labels, iou_threshold)
 
 
+def best_after_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float, limit: int) -> Tensor:
+    """The first ``limit`` of ``nms_by_class``. A box never removes a better one, so the worst need seldom be tried."""
+    tried = max(1, FIRST_CANDIDATES * limit)
+    while tried < len(scores):
+        best = scores.argsort(descending=True, stable=True)[:tried]
+        kept = best[nms_by_class(boxes[best], scores[best], labels[best], iou_threshold)]
+        if len(kept) >= limit:
+            return kept[:limit]
+        tried *= 4
+    return nms_by_class(boxes, scores, labels, iou_threshold)[:limit]
+
+
 class PostProcessor:
     """Built from the detector's ``test_cfg``, whose keys are MMDetection's.
 
     Keeps each level's ``nms_pre`` best (anchor, class) pairs above ``score_thr``, runs NMS within each class, and
     returns the ``max_per_img`` best, best first.
+
+    The detections are on the CPU. From the threshold on, every size depends on values, and the host would wait for a
+    GPU at each. So the pairs of all images leave it in one copy.
     """
 
     def __init__(
@@ -56,13 +73,14 @@ class PostProcessor:
             best_pairs.append(best.indices + first_pair)
             first_pair += level.shape[1]
 
+        pairs = torch.cat(best_pairs, 1)[..., None]
+        best_boxes = boxes.gather(1, (pairs // num_classes).expand(-1, -1, 4))
+        columns = best_boxes, torch.cat(best_logits, 1).sigmoid()[..., None], pairs % num_classes
         detections = []
-        all_scores, all_pairs = torch.cat(best_logits, 1).sigmoid(), torch.cat(best_pairs, 1)
-        for image, (scores, pairs) in enumerate(zip(all_scores, all_pairs, strict=True)):
-            passing = (scores > self.score_thr).nonzero()[:, 0]
-            scores, pairs = scores[passing], pairs[passing]
-            found, labels = boxes[image, pairs // num_classes], pairs % num_classes
-            kept = nms_by_class(found, scores, labels, self.iou_threshold)[: self.max_per_img]
+        for image, rows in enumerate(torch.cat([column.float() for column in columns], 2).cpu()):
+            rows = rows[rows[:, 4] > self.score_thr]
+            found, scores, labels = rows[:, :4], rows[:, 4], rows[:, 5].long()
+            kept = best_after_nms(found, scores, labels, self.iou_threshold, self.max_per_img)
             instances = InstanceData(bboxes=found[kept], scores=scores[kept], labels=labels[kept])
             detections.append(instances if originals is None else self._to_original(instances, originals[image]))
         return detections

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
@@ -43,7 +44,7 @@ class CloseUp:
         size = tuple(divisor * round(self.zoom * side / divisor) for side in (height, width))
         growth = size[0] / height, size[1] / width
         enlarged = interpolate(images, size, mode="bilinear"), [_enlarged(sample, growth, size) for sample in samples]
-        shrink = images.new_tensor([width / size[1], height / size[0]] * 2)
+        shrink = torch.tensor([width / size[1], height / size[0]] * 2)
         merged = []
         for usual, close in zip(detector.find_boxes(batch), detector.find_boxes(enlarged), strict=True):
             close.bboxes = close.bboxes * shrink

@@ -12,6 +12,7 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection.teaching.gmm import gmm_thresholds
 from mmconsistent.engine.distributed import average_over_ranks, gather_rows
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.engine.transfers import upload
 from mmconsistent.engine.units import Steps
 from mmconsistent.errors import UserError
 
@@ -34,8 +35,17 @@ def push_scores(queues: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return torch.where(slots < counts, new, queues.gather(1, (slots - counts).clamp(min=0)))
 
 
+def above_thresholds(detections: Sequence[InstanceData], thresholds: Tensor) -> list[InstanceData]:
+    if detections:
+        thresholds = thresholds.to(detections[0].scores.device)
+    return [found[found.scores > thresholds[found.labels]] for found in detections]
+
+
 class PseudoFilter(nn.Module):
-    """It is called with the detections of each image, best first, and returns those that pass."""
+    """It is called with the detections of each image, best first, and returns those that pass.
+
+    In training the detections are on the CPU, while the buffers are on the model's device, as NCCL needs.
+    """
 
     thresholds: Tensor  # (C,)
 
@@ -54,7 +64,7 @@ class FixedThreshold(PseudoFilter):
         self.register_buffer("thresholds", torch.full((num_classes,), threshold), persistent=False)
 
     def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
-        return [found[found.scores > self.thresholds[found.labels]] for found in detections]
+        return above_thresholds(detections, self.thresholds)
 
 
 @MODELS.register_module()
@@ -84,12 +94,14 @@ class GMMThreshold(PseudoFilter):
     @torch.no_grad()
     def forward(self, detections: Sequence[InstanceData]) -> list[InstanceData]:
         listed = [found[shortlist(found.scores, found.bboxes, self.shortlist_ratio)] for found in detections]
-        if self.training:
-            rows = [torch.stack([found.scores.float(), found.labels.float()], 1) for found in listed]
-            scores, labels = gather_rows(torch.cat([self.queues.new_zeros(0, 2), *rows])).T
-            self.queues.copy_(push_scores(self.queues, scores, labels.long()))
-            self.thresholds.copy_(gmm_thresholds(self.queues, policy=self.policy))
-        return [found[found.scores > self.thresholds[found.labels]] for found in listed]
+        if not self.training:
+            return above_thresholds(listed, self.thresholds)
+        rows = [torch.stack([found.scores.float(), found.labels.float()], 1).cpu() for found in listed]
+        scores, labels = gather_rows(upload(torch.cat([torch.zeros(0, 2), *rows]), self.queues.device)).T
+        self.queues.copy_(push_scores(self.queues, scores, labels.long()))
+        thresholds = gmm_thresholds(self.queues.cpu(), policy=self.policy)
+        self.thresholds.copy_(upload(thresholds, self.queues.device))
+        return above_thresholds(listed, thresholds)
 
 
 @MODELS.register_module()
@@ -138,7 +150,8 @@ class CountThreshold(PseudoFilter):
                 raise UserError("CountThreshold counts the labelled boxes, which only StepRunner shows it.")
             scores, labels = (torch.cat([found.get(key) for found in detections]) for key in ("scores", "labels"))
             bins = (scores * self.BINS).long().clamp(max=self.BINS - 1)
-            counts = torch.zeros_like(self.histograms).index_put_((labels, bins), torch.ones_like(scores).float(), True)
+            counts = torch.bincount(labels * self.BINS + bins, minlength=self.histograms.numel())
+            counts = upload(counts.float().view(-1, self.BINS), self.histograms.device)
             images = self.images.new_full((), len(detections))
             average_over_ranks([counts, images])
             self.histograms.mul_(self.kept).add_(counts)
@@ -146,4 +159,4 @@ class CountThreshold(PseudoFilter):
             from_bin_up = self.histograms.flip(1).cumsum(1).flip(1) / self.images
             too_many = from_bin_up > self.wanted[:, None]
             self.thresholds.copy_((too_many.sum(1) / self.BINS).clamp(min=self.min_score))
-        return [found[found.scores > self.thresholds[found.labels]] for found in detections]
+        return above_thresholds(detections, self.thresholds)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmconsistent.engine.transfers import upload
 from mmconsistent.errors import UserError
 
 MIN_SCORES = 4
@@ -35,15 +36,18 @@ def gmm_thresholds(queues: Tensor, *, policy: str = "high") -> Tensor:
     A score is positive if the upper component explains it better. The policy "high" takes the positive score at
     which the mixture is densest, and "middle" the lowest positive score. With fewer than four scores, or no
     positive one, the threshold is 0.
+
+    The fit runs on the CPU: it is hundreds of very small operations, with a test after each round.
     """
     if policy not in ("high", "middle"):
         raise UserError(f"The GMM policy is 'high' or 'middle', not '{policy}'.")
+    device, queues = queues.device, queues.cpu()
     filled = queues > 0
     lower, upper = fit_mixtures(queues).log_joint(queues.double()[:, None]).unbind(1)
     positive = filled & (upper > lower) & (filled.sum(1, keepdim=True) >= MIN_SCORES)
     merit = torch.logaddexp(lower, upper) if policy == "high" else -queues
     chosen = merit.masked_fill(~positive, -math.inf).argmax(1, keepdim=True)
-    return queues.gather(1, chosen)[:, 0] * positive.any(1)
+    return upload(queues.gather(1, chosen)[:, 0] * positive.any(1), device)
 
 
 def fit_mixtures(queues: Tensor) -> Mixture:

@@ -20,7 +20,7 @@ def pseudo_box_statistics(accepted: Sequence[InstanceData], thresholds: Tensor, 
         "pseudo_boxes_per_image": per_image.sum(),
         "threshold": thresholds.sum() / (thresholds > 0).sum().clamp(min=1),
         **{f"thresholds/{name}": value for name, value in zip(classes, thresholds, strict=True)},
-        **{f"pseudo_boxes/{name}": value for name, value in zip(classes, per_image, strict=True)},
+        **{f"pseudo_boxes/{name}": value for name, value in zip(classes, per_image.tolist(), strict=True)},
     }
 
 

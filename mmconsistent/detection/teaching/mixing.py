@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from mmconsistent.detection.detectors.base import Batch
+from mmconsistent.engine.transfers import upload
 
 # x' = a·x + b and y' = c·y + d, as (a, b, c, d)
 Placement = tuple[float, float, float, float]
@@ -62,4 +63,5 @@ def _joined(samples: Sequence[DetDataSample], placements: Sequence[Placement], i
 
 def _placed(boxes: Tensor, placement: Placement) -> Tensor:
     a, b, c, d = placement
-    return boxes * boxes.new_tensor([a, c, a, c]) + boxes.new_tensor([b, d, b, d])
+    scales, shifts = upload(torch.tensor([[a, c, a, c], [b, d, b, d]], dtype=boxes.dtype), boxes.device)
+    return boxes * scales + shifts

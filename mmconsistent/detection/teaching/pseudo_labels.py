@@ -1,4 +1,4 @@
-"""From the teacher's accepted boxes to the student's targets."""
+"""From the teacher's accepted boxes to the student's targets. Until ``set_targets``, they are on the CPU."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torchvision.ops import box_iou
 
 from mmconsistent.detection.boxes import transfer_boxes
 from mmconsistent.detection.detectors.base import Batch
+from mmconsistent.engine.transfers import upload
 
 SPARSE_BATCH_FACTOR = 0.01
 SAME_OBJECT_IOU = 0.3
@@ -40,11 +41,13 @@ def transfer_pseudo_boxes(found: InstanceData, weak: DetDataSample, strong: DetD
 
 def set_targets(labels: Sequence[PseudoLabels], weak: Sequence[Batch], strong: Sequence[Batch]) -> None:
     """Give the strong views, if those are loaded, the pseudo boxes of their weak views."""
-    weak_samples, strong_samples = ([sample for _, samples in views for sample in samples] for views in (weak, strong))
-    for (boxes, doubtful), source, target in zip(labels, weak_samples, strong_samples, strict=False):
-        target.gt_instances = transfer_pseudo_boxes(boxes, source, target)
-        if doubtful is not None:
-            target.ignored_instances = transfer_pseudo_boxes(doubtful, source, target)
+    sources = [sample for _, samples in weak for sample in samples]
+    targets = [(sample, images.device) for images, samples in strong for sample in samples]
+    for found, source, (target, device) in zip(labels, sources, targets, strict=False):
+        for field, boxes in (("gt_instances", found.boxes), ("ignored_instances", found.doubtful)):
+            if boxes is not None:
+                moved = transfer_pseudo_boxes(boxes, source, target)
+                setattr(target, field, InstanceData(**{key: upload(value, device) for key, value in moved.items()}))
 
 
 def sparse_batch_factor(samples: Sequence[DetDataSample]) -> float:

@@ -44,7 +44,7 @@ class Teacher(ABC):
 
     @abstractmethod
     def find(self, weak: Batch) -> list[InstanceData]:
-        """Detections in each weak view's pixels, best first, labelled by the student's classes."""
+        """Detections in each weak view's pixels, best first, labelled by the student's classes, on the CPU."""
 
     def fingerprints(self) -> dict[str, str]:
         """A hash of the weights of each file that it has read."""
@@ -78,7 +78,7 @@ class MovingAverageTeacher(Teacher):
         if not self.framing:
             return self.look(self.detector, weak)
         found = detect(self.detector, [_reread(self.framing, _source_of(sample)) for sample in weak[1]], self.look)
-        return [_in_view(boxes.to(weak[0].device), sample) for boxes, sample in zip(found, weak[1], strict=True)]
+        return [_in_view(boxes, sample) for boxes, sample in zip(found, weak[1], strict=True)]
 
 
 @MODELS.register_module()
@@ -123,7 +123,7 @@ class FrozenTeacher(Teacher):
     def find(self, weak: Batch) -> list[InstanceData]:
         results = []
         for sample in weak[1]:
-            rows = torch.tensor(self._rows(_source_of(sample))).to(weak[0].device)
+            rows = torch.tensor(self._rows(_source_of(sample)))
             results.append(
                 _in_view(InstanceData(bboxes=rows[:, :4], scores=rows[:, 4], labels=rows[:, 5].long()), sample)
             )
@@ -153,7 +153,7 @@ class FusedTeacher(Teacher):
         self.iou_threshold, student = iou_threshold, classroom.student.student
         self.classes = {name for member in self.members for name in member.classes}
         voters = [sum(name in member.classes for member in self.members) for name in student.classes]
-        self.voters = torch.tensor(voters, device=student.device)
+        self.voters = torch.tensor(voters)
 
     def find(self, weak: Batch) -> list[InstanceData]:
         per_image = zip(*(member.find(weak) for member in self.members), strict=True)
@@ -166,7 +166,8 @@ class FusedTeacher(Teacher):
 def _source_of(sample: DetDataSample) -> Source:
     if not sample.get("img_path"):
         raise UserError("This teacher reads each unlabelled image itself. Put 'img_path' in the pipeline's meta_keys.")
-    return str(sample.img_path), sample.get("window")
+    window = sample.get("window")
+    return str(sample.img_path), window and tuple(window)  # an older torch makes a list of it as it pins a batch
 
 
 def _reread(framing: Framing, source: Source) -> list[View]:

@@ -140,7 +140,7 @@ class MMDetectionDetector(Detector):
         with self._running(batch) as (images, samples):
             results = self.network.predict(images, samples, rescale=False)
         limits, detections = self.post_processor, []
-        for found in (result.pred_instances for result in results):
+        for found in (result.pred_instances.cpu() for result in results):
             order = found.scores.argsort(descending=True, stable=True)[: limits.max_per_img]
             kept = order[found.scores[order] > limits.score_thr] if self._cuts_no_scores else order
             boxes = get_box_tensor(found.bboxes)
