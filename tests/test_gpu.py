@@ -1,18 +1,19 @@
 """What only a GPU can show. `benchmarks/gpu_check.sh` runs these."""
 
 import math
+import warnings
 
 import pytest
 import torch
 
 from mmconsistent.detection import asa_assign, gmm_thresholds
+from mmconsistent.engine.interfaces import Step
 from mmconsistent.reports.run_files import read_history, read_metrics
 from tests.detection.test_asa import random_inputs
-from tests.detection.test_synchronisation import model_and_views
+from tests.detection.test_teacher_student import model_and_batches
 from tests.helpers import finish, quick_arguments, quick_runner, start
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-SYNC_FREE = {"model.detector.train_cfg.assigner.sync_free": True}
 
 
 @pytest.mark.parametrize("sync_free", [False, True])
@@ -30,8 +31,8 @@ def test_the_maths_agrees_with_the_cpus(sync_free):
     [
         {"optim_wrapper.dtype": "float16", "optim_wrapper.loss_scale": 512},
         {"optim_wrapper.dtype": "bfloat16"},
-        {"train_cfg.pin_memory": True, "train_cfg.channels_last": True, "optim_wrapper.optimizer.fused": True}
-        | SYNC_FREE,
+        {"train_cfg.channels_last": True, "optim_wrapper.optimizer.fused": True},
+        {"train_cfg.pin_memory": False, "model.detector.train_cfg.assigner.sync_free": False},
         {"train_cfg.compile": True},
     ],
     ids=str,
@@ -45,15 +46,20 @@ def test_each_option_gives_nearly_float32s_first_loss(settings, scenes, detectio
     assert 0 < last["unsup_loss_cls"] < math.inf
 
 
-def test_cuda_itself_sees_no_wait_in_a_students_pass(scenes, tmp_path):
-    model, labeled, _, _ = model_and_views(scenes, tmp_path, SYNC_FREE)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = sum(model.learner.student.loss_sums(labeled).terms.values())
-        loss.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+def test_cuda_itself_sees_the_waits_that_the_pretend_device_does(scenes, tmp_path):
+    """One for the teacher's boxes and one for the score queues. The step's third comes after the gradients."""
+    model, source = model_and_batches(scenes, tmp_path, {"model.ignore_above": None})
+    batch = source.load(2, 0, 1)
+    model.accumulate_gradients([batch], Step(2, 4))  # the libraries set themselves up
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            model.accumulate_gradients([batch], Step(2, 4))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{one.filename}:{one.lineno}" for one in seen if "called a synchronizing" in str(one.message)]
+    assert len(waits) == 2, waits
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
