@@ -37,9 +37,8 @@ ONE_DEVICE = {
     "train_cfg.log_interval": 1000,
 }
 GPU_OPTIONS = {
-    "train_cfg": {"pin_memory": True, "channels_last": True},
+    "train_cfg.channels_last": True,
     "optim_wrapper.optimizer.fused": True,
-    "model.detector.train_cfg.assigner.sync_free": True,
 }
 
 Images = dict[str, list[Tensor]]

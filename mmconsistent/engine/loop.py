@@ -136,8 +136,8 @@ class StepLoop:
         copy_all(buffers_before, buffers)
         unreadable = [problem for batch in micro_batches for problem in batch.get("unreadable", ())]
         own_values = self.model.accumulate_gradients(micro_batches, self.step)
-        status = {"grad_norm": self.updater.exchange_gradients(), "stop": stop_asked, "unreadable": len(unreadable)}
-        values = _mean_over_ranks({**own_values, **status})
+        norm = self.updater.exchange_gradients()
+        values = _mean_over_ranks({**own_values, "grad_norm": norm, "stop": stop_asked, "unreadable": len(unreadable)})
         self.unreadable = gather_lists(unreadable) if values.pop("unreadable") else []
         stopping, grad_norm = values.pop("stop") > 0, values.pop("grad_norm")
         lr = self.updater.peak_lr * self.stage.schedule.factor(self.step.index, self.step.total)

@@ -5,6 +5,7 @@ Wang et al., "Consistent-Teacher", CVPR 2023. Shapes: B images, N cells, C class
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -57,21 +58,30 @@ def asa_assign(
     iou = torch.zeros(logits.shape[:2], device=logits.device)
     priors, logits, boxes = priors.float(), logits.float(), boxes.float()
     valid = torch.ones_like(gt_index, dtype=torch.bool) if valid is None else valid
-    if not logits.is_cpu if sync_free is None else sync_free:
+    if sync_free or (sync_free is None and not logits.is_cpu):
         all_boxes, all_labels = padded_truth(gt_boxes, gt_labels)
         together = max(1, _MOST_COSTS // (max(all_labels.shape[1], logits.shape[2]) * len(priors)))
         for group in (slice(first, first + together) for first in range(0, len(logits), together)):
-            per_image = (values[group] for values in (logits, boxes, all_boxes.float(), all_labels, valid))
-            gt_index[group], iou[group] = _assign_masked(priors, *per_image, topk=topk, iou_weight=iou_weight)
+            gt_index[group], iou[group] = _assign_masked(
+                priors,
+                logits[group],
+                boxes[group],
+                all_boxes[group].float(),
+                all_labels[group],
+                valid[group],
+                topk,
+                iou_weight,
+            )
         return Assignment(gt_index, iou)
 
     for image, (targets, labels) in enumerate(zip(gt_boxes, gt_labels, strict=True)):
         cells = (inside_any_box(priors, targets) & valid[image]).nonzero()[:, 0]
         if len(cells) == 0:
             continue
+        cost_of = partial(matching_cost, gt_boxes=targets.float(), gt_labels=labels, iou_weight=iou_weight)
         per_cell = priors, logits[image], boxes[image]
         blocks = [
-            matching_cost(*(own.index_select(0, block) for own in per_cell), targets.float(), labels, iou_weight)
+            cost_of(*(own.index_select(0, block) for own in per_cell))
             for block in _blocks(cells, max(len(targets), logits.shape[2]))
         ]
         cost, ious = (torch.cat(parts, 1) for parts in zip(*blocks, strict=True))

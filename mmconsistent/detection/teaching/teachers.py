@@ -166,8 +166,7 @@ class FusedTeacher(Teacher):
 def _source_of(sample: DetDataSample) -> Source:
     if not sample.get("img_path"):
         raise UserError("This teacher reads each unlabelled image itself. Put 'img_path' in the pipeline's meta_keys.")
-    window = sample.get("window")
-    return str(sample.img_path), window and tuple(window)  # an older torch makes a list of it as it pins a batch
+    return str(sample.img_path), sample.get("window")
 
 
 def _reread(framing: Framing, source: Source) -> list[View]:
