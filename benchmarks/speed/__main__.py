@@ -9,9 +9,11 @@ from pathlib import Path
 import cv2
 import torch
 
-from benchmarks.speed import loading, maths, scale, steps
+from benchmarks.speed import counts, loading, maths, scale, steps
 
 PARTS = {
+    "counts": counts.measure,
+    "padding": counts.padding,
     "asa": maths.assigner,
     "gmm": maths.thresholds,
     "scoring": maths.scoring,

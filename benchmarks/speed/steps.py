@@ -8,6 +8,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -30,7 +31,9 @@ from mmconsistent.recipes import load_recipe
 
 PASSES = {"sup": 3, "unsup_teacher": 1, "unsup_student": 3}
 ONE_DEVICE = {
-    "batches": {"labeled": 1, "unlabeled": 4, "micro_batches": 1},
+    "batches.labeled": 1,
+    "batches.unlabeled": 4,
+    "batches.micro_batches": 1,
     "model.detector.backbone.weights": None,
     "model.detector.test_cfg.score_thr": 0.005,  # so that an untrained teacher gives boxes
     "model.unlabeled.start_step": 0,
@@ -45,6 +48,13 @@ Images = dict[str, list[Tensor]]
 Steps = Iterator[Images]  # each `next` takes a step, and gives its unpadded images
 
 
+def one_device_recipe(
+    coco: Path, image_size: int | None, steps: int, settings: dict | None = None, amp: bool = False
+) -> Config:
+    options = ONE_DEVICE | {"train_cfg.max_iters": steps + 1} | (settings or {})  # the last step would score and save
+    return load_recipe("consistent_teacher_coco10", data_root=coco, image_size=image_size, amp=amp, cfg_options=options)
+
+
 def our_steps(recipe: Config) -> Steps:
     with tempfile.TemporaryDirectory() as recipe.work_dir:
         runner = StepRunner(recipe, log_level="ERROR")
@@ -56,7 +66,7 @@ def our_steps(recipe: Config) -> Steps:
                 yield _images(batch)
 
 
-def stock_steps(recipe: Config, amp: bool) -> Steps:
+def stock_steps(recipe: Config, amp: bool = False) -> Steps:
     model, hook = (
         StockTeacher(recipe.model.detector, random_queues() / 50).to(current_device()).train(),
         MeanTeacherHook(),
@@ -64,15 +74,15 @@ def stock_steps(recipe: Config, amp: bool) -> Steps:
     wrapper = {"optimizer": dict(recipe.optim_wrapper.optimizer, lr=1e-5), "clip_grad": {"max_norm": 20}}
     optimiser = build_optim_wrapper(model, wrapper | {"type": "AmpOptimWrapper" if amp else "OptimWrapper"})
     for batch in stock_loader(recipe, default_workers()):
-        images = {name: [image for image in batch["inputs"][name] if image is not None] for name in PASSES}
+        images = stock_images(batch)
         model.train_step(batch, optimiser)
         hook.momentum_update(model, 0.0005)
         yield images
 
 
-def floor_steps(recipe: Config, amp: bool) -> Steps:
+def floor_steps(recipe: Config, amp: bool = False) -> Steps:
     """The bare network on our sizes. A branch's pixels go in as one batch of its mean shape, with no padding."""
-    device, source = current_device(), _source(recipe)
+    device, source = current_device(), batch_source(recipe)
     network = (
         build(MODELS, complete_config(recipe.model.detector, 80)).to(device, memory_format=torch.channels_last).train()
     )
@@ -93,15 +103,12 @@ def measure(args: Namespace) -> dict:
     warm_up = 5 if on_gpu else 1
 
     def recipe(settings: dict | None = None, amp: bool = False) -> Config:
-        options = ONE_DEVICE | {"train_cfg.max_iters": warm_up + args.steps + 2} | (settings or {})
-        return load_recipe(
-            "consistent_teacher_coco10", data_root=args.coco, image_size=args.image_size, amp=amp, cfg_options=options
-        )
+        return one_device_recipe(args.coco, args.image_size, warm_up + args.steps + 1, settings, amp)
 
     contenders: dict[str, Callable[[], Steps]] = {
         "ours": lambda: our_steps(recipe()),
-        "stock": lambda: stock_steps(recipe(), amp=False),
-        "floor": lambda: floor_steps(recipe(), amp=False),
+        "stock": lambda: stock_steps(recipe()),
+        "floor": lambda: floor_steps(recipe()),
     }
     if on_gpu:
         contenders["ours_amp"] = lambda: our_steps(recipe(amp=True))
@@ -109,8 +116,8 @@ def measure(args: Namespace) -> dict:
         contenders["stock_amp"] = lambda: stock_steps(recipe(), amp=True)
         contenders["floor_amp"] = lambda: floor_steps(recipe(), amp=True)
 
-    source, results = _source(recipe()), {}
-    mean_work = fmean(_work(_images(source.load(step, 0, 1))) for step in range(60))
+    source, results = batch_source(recipe()), {}
+    mean_work = fmean(work(_images(source.load(step, 0, 1))) for step in range(60))
     for name, make in contenders.items():
         with closing(make()) as steps:
             results[name] = _time(steps, warm_up, args.steps, mean_work)
@@ -122,19 +129,19 @@ def measure(args: Namespace) -> dict:
 def _time(steps: Steps, warm_up: int, count: int, mean_work: float) -> dict[str, float]:
     for _ in range(warm_up):
         next(steps)
-    work: list[int] = []
-    taken = seconds(lambda: work.extend(_work(next(steps)) for _ in range(count)))
-    result = {"images_a_second": 5 * sum(work) / mean_work / taken, "seconds": taken}
+    done: list[int] = []
+    taken = seconds(lambda: done.extend(work(next(steps)) for _ in range(count)))
+    result = {"images_a_second": 5 * sum(done) / mean_work / taken, "seconds": taken}
     if torch.cuda.is_available():  # one more step, under the profiler
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            profiled = _work(next(steps))
+            profiled = work(next(steps))
             torch.cuda.synchronize()
         kernels = sum(event.self_device_time_total for event in profile.key_averages()) / 1e6
-        result["gpu_busy"] = kernels / profiled * sum(work) / taken
+        result["gpu_busy"] = kernels / profiled * sum(done) / taken
     return result
 
 
-def _source(recipe: Config) -> BatchSource:
+def batch_source(recipe: Config) -> BatchSource:
     """The very batches that our runner draws."""
     return plan_stages(recipe, build(DATA, recipe.data), recipe.seed, recipe.train_cfg.max_iters)[0].source
 
@@ -143,5 +150,9 @@ def _images(batch: dict) -> Images:
     return {name: [view.image for view in batch[name]] for name in PASSES}
 
 
-def _work(images: Images) -> int:
+def stock_images(batch: dict) -> Images:
+    return {name: [image for image in batch["inputs"][name] if image is not None] for name in PASSES}
+
+
+def work(images: Images) -> int:
     return sum(PASSES[name] * image[0].numel() for name, own in images.items() for image in own)

@@ -79,10 +79,13 @@ class StockTeacher(SemiBaseDetector):
 
 
 def stock_loader(recipe: Config, workers: int) -> DataLoader:
-    """MMDetection's own semi-supervised data config, on the recipe's images and sizes: 1 + 4 images a batch."""
+    """MMDetection's own semi-supervised data config, on the recipe's images, sizes and pass."""
     shipped = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs/_base_/datasets/semi_coco_detection.py")
     loader, views = copy.deepcopy(shipped.train_dataloader), recipe.batches.views
     loader.update(num_workers=workers, persistent_workers=False)
+    counts = [recipe.batches[pool] // recipe.batches.micro_batches for pool in ("labeled", "unlabeled")]
+    loader.batch_size = loader.sampler.batch_size = sum(counts)
+    loader.sampler.source_ratio = counts
     for dataset in loader.dataset.datasets:
         dataset.update(
             data_root=recipe.data.root, ann_file=recipe.data.train.labels, data_prefix={"img": recipe.data.train.images}
