@@ -8,8 +8,13 @@ from mmconsistent.classification.feature_batches import FeatureBatches
 from mmconsistent.classification.losses import focal_loss
 from mmconsistent.classification.predictor import ClassifierPredictor
 from mmconsistent.data.submission import write_submission
+from mmconsistent.classification.distilling import DistillingClassifier
+from mmconsistent.classification.taught_batches import DistillationBatches, PseudoLabelBatches
 
 __all__ = [
+    "DistillationBatches",
+    "DistillingClassifier",
+    "PseudoLabelBatches",
     "ClassificationData",
     "ClassificationEvaluator",
     "Classifier",

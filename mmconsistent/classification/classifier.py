@@ -1,7 +1,7 @@
 """An encoder and a head, trained with cross-entropy or focal loss."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,7 @@ class Classifier(TrainableModel):
 
     task = "classification"
     has_named_classes = True  # so that the same name means the same in another model
+    encoder_type: ClassVar[type[Encoder]] = Encoder
     natural_shares: Tensor
     class_weights: Tensor
     logit_shift: Tensor
@@ -55,7 +56,7 @@ class Classifier(TrainableModel):
         check_range("focal_gamma", focal_gamma, 0)
         self.classes, self.focal_gamma = tuple(classes), focal_gamma
         self.weigh_classes, self.restore_prior = weigh_classes, restore_prior
-        self.encoder = Encoder(backbone, grid_pooling)
+        self.encoder = self.encoder_type(backbone, grid_pooling)
         self.head = call_with_settings(
             ClassifierHead, head or {}, "head", width=self.encoder.width, class_count=len(classes)
         )

@@ -16,7 +16,8 @@ from mmconsistent.data.formats import has_split, read_classification
 from mmconsistent.data.formats.source import Task
 from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
-from mmconsistent.data.splitter import Splitter
+from mmconsistent.data.splitter import Splitter, Unlabeled
+from mmconsistent.data.images import PathList, find_images
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.data.submission import read_label_numbers
 from mmconsistent.engine.checks import check_count, check_range
@@ -37,6 +38,7 @@ class ClassificationData(TaskData):
         train, val: A label file or folder each, or several, which are joined by class name. No ``train`` means
             ``root``. No ``val`` takes the part of ``train`` named ``val_split``, or else holds out a stratified fold.
         train_images, val_images: The folders of the images, where they are not in a usual place.
+        unlabeled: Folders of images without labels, for the batches that take them.
         val_split: "test" scores the test part instead of the validation part.
         folds, fold: The fold to hold out, counted from 0. ``folds=None`` holds out about a fifth, as for detection.
         hard_images: This many of the most blurred or overexposed training images, at most 5%, become the hard set.
@@ -68,6 +70,7 @@ class ClassificationData(TaskData):
         wrong_labels: float = 0.0,
         classes: Sequence[str] | None = None,
         pixel_range: Sequence[float] | None = None,
+        unlabeled: str | Sequence[str] | None = None,
     ) -> None:
         check_count("data.image_size", image_size, 16)
         check_count("data.hard_images", hard_images, 0)
@@ -78,7 +81,7 @@ class ClassificationData(TaskData):
         self.val_split, self.folds, self.fold = val_split, folds, fold
         self.hard_images, self.hard_list, self.drop_val_copies = hard_images, hard_list, drop_val_copies
         self.imbalance, self.wrong_labels = imbalance, wrong_labels
-        self._classes = classes
+        self._classes, self.unlabeled = classes, unlabeled
         if pixel_range is not None:
             self.pixel_range = checked_range(pixel_range)
 
@@ -111,6 +114,11 @@ class ClassificationData(TaskData):
     def hard_set(self) -> ClassificationSet | None:
         return None if self.splitter.hard is None else self._samples(self.splitter.hard)
 
+    @property
+    def unlabeled_paths(self) -> PathList:
+        """Without the validation images, their copies and their neighbours."""
+        return self.splitter.unlabeled.paths
+
     @cached_property
     def class_counts(self) -> np.ndarray:
         """(C,) training images."""
@@ -123,7 +131,7 @@ class ClassificationData(TaskData):
         return read_label_numbers(next(filter(Path.exists, sets), self.root), self.classes)
 
     def split_hash(self) -> str:
-        return split_hash(self.train_set, self.val_set, self.hard_set)
+        return split_hash(self.train_set, self.val_set, self.hard_set, *([self.unlabeled_paths] if self.unlabeled else []))
 
     def stored_split(self) -> StoredSplit:
         return self.splitter.stored
@@ -133,8 +141,9 @@ class ClassificationData(TaskData):
 
     def describe(self) -> str:
         hard = "" if self.hard_set is None else f", {len(self.hard_set):,} hard"
+        unlabeled = f", {len(self.unlabeled_paths):,} unlabelled" if self.unlabeled else ""
         return (
-            f"{len(self.train_set):,} training{hard} and {len(self.val_set):,} validation images"
+            f"{len(self.train_set):,} training{unlabeled}{hard} and {len(self.val_set):,} validation images"
             f"{self.splitter.origin}, {len(self.classes)} classes.{self.splitter.remarks()}"
         )
 
@@ -147,8 +156,17 @@ class ClassificationData(TaskData):
         )
         read_train = partial(self._read, self.train, self.train_images, None)
         return Splitter(
-            self.history, read_train, self._read_val if has_val else None, search=self.drop_val_copies, **self._rules()
+            self.history,
+            read_train,
+            self._read_val if has_val else None,
+            self._read_unlabeled if self.unlabeled else None,
+            search=self.drop_val_copies,
+            **self._rules(),
         )
+
+    def _read_unlabeled(self) -> Unlabeled:
+        folders = self._existing(self.unlabeled or "")
+        return Unlabeled.of(list(dict.fromkeys(path for folder in folders for path in find_images(folder))))
 
     def _rules(self) -> dict[str, Any]:
         return {
@@ -196,5 +214,5 @@ class ClassificationData(TaskData):
         return read_classification(labels, images, split=split, missing_labels=options["missing_labels"])
 
     def _existing(self, relative: str | Sequence[str]) -> list[Path]:
-        settings = self.train, self.train_images, self.val, self.val_images, self.hard_list
+        settings = self.train, self.train_images, self.val, self.val_images, self.hard_list, self.unlabeled
         return below(self.root, relative, [path for paths in settings for path in each(paths)], self.layout)

@@ -54,7 +54,7 @@ class FeatureBatches(BatchSource):
         names = (data.classes if smote else ()) if isinstance(smote, bool) else smote
         self.wanted_counts = data.class_counts.copy()
         self.wanted_counts[relabel(np.arange(len(names)), names, data.classes)] = data.class_counts.max()
-        self.global_batch, self.max_parts = batch_size, batch_size // 2
+        self.batch_size, self.global_batch, self.max_parts = batch_size, batch_size, batch_size // 2
         self.steps_per_epoch = max(1, len(self.train) // batch_size)
         self.sampler = self._make_sampler(self.train.labels)
 
@@ -71,7 +71,7 @@ class FeatureBatches(BatchSource):
         self.sampler = self._make_sampler(self.labels)
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
-        rows = self.sampler.batch(step)[share_of(self.global_batch, part, parts)]
+        rows = self.sampler.batch(step)[share_of(self.batch_size, part, parts)]
         features = self.blends.features(self.features, rows)
         targets = (self.labels[rows, None] == np.arange(len(self.train.classes))).astype(np.float32)
         if self.soft_share:
@@ -88,4 +88,4 @@ class FeatureBatches(BatchSource):
 
     def _make_sampler(self, labels: np.ndarray) -> Sampler:
         class_count = len(self.train.classes)
-        return make_sampler(self.sampling, labels, class_count, self.global_batch, self.seed, self.balance_power)
+        return make_sampler(self.sampling, labels, class_count, self.batch_size, self.seed, self.balance_power)

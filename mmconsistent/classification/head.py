@@ -9,7 +9,11 @@ _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
 
 class ClassifierHead(nn.Module):
-    """Dropout → batch norm → linear, activation, dropout → linear. The defaults leave only the last layer."""
+    """Dropout → batch norm → linear, activation, dropout → linear. The defaults leave only the last layer.
+
+    ``standardise`` is batch norm without a scale and a shift, and a last layer that starts at zero. Under weight decay,
+    that is a logistic regression.
+    """
 
     def __init__(
         self,
@@ -20,12 +24,16 @@ class ClassifierHead(nn.Module):
         hidden: int | None = None,
         activation: str = "relu",
         hidden_dropout: float = 0.0,
+        standardise: bool = False,
     ) -> None:
         super().__init__()
         check_choice("head.activation", activation, _ACTIVATIONS)
         check_range("head.input_dropout", input_dropout, 0, 0.99)
         check_range("head.hidden_dropout", hidden_dropout, 0, 0.99)
-        self.body = nn.Sequential(nn.Dropout(input_dropout), nn.BatchNorm1d(width) if batch_norm else nn.Identity())
+        if standardise:
+            check_idle("in a head with `standardise`", batch_norm=(batch_norm, False))
+        norm = nn.BatchNorm1d(width, affine=not standardise) if batch_norm or standardise else nn.Identity()
+        self.body = nn.Sequential(nn.Dropout(input_dropout), norm)
         if hidden is not None:
             check_count("head.hidden", hidden)
             self.body.extend([nn.Linear(width, hidden), _ACTIVATIONS[activation](), nn.Dropout(hidden_dropout)])
@@ -34,6 +42,8 @@ class ClassifierHead(nn.Module):
                 "in a head without `hidden`", activation=(activation, "relu"), hidden_dropout=(hidden_dropout, 0)
             )
         self.output = nn.Linear(hidden or width, class_count)
+        for parameter in self.output.parameters() if standardise else ():
+            nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.output(self.body(features))
