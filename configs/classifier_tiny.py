@@ -19,9 +19,9 @@ lr_schedule = dict(warmup_share=0.07, cosine_floor=0.01)
 stages = dict(
     head=dict(steps=300),
     fast=dict(
-        steps=600,
+        steps=400,
         model=dict(student="fast"),
-        batches=dict(type="DistillationBatches", batch_size=32, augment=dict(flip=0.5, crop_area=[0.7, 1.0])),
+        batches=dict(type="DistillationBatches", batch_size=32, augment=dict(flip=0.5, crop_area=[0.8, 1.0])),
         optim_wrapper=dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.05)),
         evaluate=False,  # a validation scores the large model, which no longer changes
     ),

@@ -3,24 +3,24 @@
 from mmconsistent.classification.batches import ImageBatches
 from mmconsistent.classification.classifier import Classifier
 from mmconsistent.classification.data import ClassificationData
+from mmconsistent.classification.distilling import DistillingClassifier
 from mmconsistent.classification.evaluator import ClassificationEvaluator
 from mmconsistent.classification.feature_batches import FeatureBatches
 from mmconsistent.classification.losses import focal_loss
 from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.data.submission import write_submission
-from mmconsistent.classification.distilling import DistillingClassifier
 from mmconsistent.classification.taught_batches import DistillationBatches, PseudoLabelBatches
+from mmconsistent.data.submission import write_submission
 
 __all__ = [
-    "DistillationBatches",
-    "DistillingClassifier",
-    "PseudoLabelBatches",
     "ClassificationData",
     "ClassificationEvaluator",
     "Classifier",
     "ClassifierPredictor",
+    "DistillationBatches",
+    "DistillingClassifier",
     "FeatureBatches",
     "ImageBatches",
+    "PseudoLabelBatches",
     "focal_loss",
     "write_submission",
 ]

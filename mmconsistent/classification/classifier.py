@@ -20,6 +20,8 @@ from mmconsistent.engine.interfaces import LogValues, MicroBatch, Step, Trainabl
 from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.errors import UserError
 
+TEACHER_SHARE = 0.5  # of a target, where a batch has a teacher's probabilities; the rest is the label
+
 
 @MODELS.register_module()
 class Classifier(TrainableModel):
@@ -126,6 +128,8 @@ class Classifier(TrainableModel):
             return batch["features"].to(device, non_blocking=True), batch["targets"].to(device, non_blocking=True)
         images = augmented_images(batch, device)  # (n, V, 3, S, S)
         targets = F.one_hot(batch["labels"].to(device), len(self.classes)).float()
+        if "teacher" in batch:
+            targets = targets.lerp(batch["teacher"].to(targets), TEACHER_SHARE)
         if "mixup" in batch:
             images, targets = mix_up(images, batch["mixup"]), mix_up(targets, batch["mixup"])
         return images.flatten(0, 1), targets.repeat_interleave(images.shape[1], dim=0)

@@ -14,10 +14,10 @@ from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.data_root import below, each
 from mmconsistent.data.formats import has_split, read_classification
 from mmconsistent.data.formats.source import Task
+from mmconsistent.data.images import PathList, find_images
 from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.splitter import Splitter, Unlabeled
-from mmconsistent.data.images import PathList, find_images
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.data.submission import read_label_numbers
 from mmconsistent.engine.checks import check_count, check_range
@@ -131,7 +131,9 @@ class ClassificationData(TaskData):
         return read_label_numbers(next(filter(Path.exists, sets), self.root), self.classes)
 
     def split_hash(self) -> str:
-        return split_hash(self.train_set, self.val_set, self.hard_set, *([self.unlabeled_paths] if self.unlabeled else []))
+        return split_hash(
+            self.train_set, self.val_set, self.hard_set, *([self.unlabeled_paths] if self.unlabeled else [])
+        )
 
     def stored_split(self) -> StoredSplit:
         return self.splitter.stored

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmconsistent.data.samplers import share_of
 from mmconsistent.engine.distributed import current_device, gather_lists
-from mmconsistent.engine.loading import prefetch
+from mmconsistent.engine.whole_set import each_batch
 from mmconsistent.inference.squares import decoded_side, resize_square
 
 ReadImage = Callable[[int, int], np.ndarray]  # position and least long side -> uint8 RGB (H, W, 3)
@@ -40,12 +40,15 @@ def map_images(
     Whole batches are dealt to the ranks, so the result does not depend on their number, down to the last bit.
     """
     starts = range(0, count, batch_size)
-    load = partial(_load_batch, read, range(count), batch_size, size)
+    numbers = share_of(len(starts), *get_dist_info())
+    load = partial(_load_batch, read, range(count)[numbers.start * batch_size :], batch_size, size)
     own = [
         [output.float().cpu().numpy() for output in function(images.to(current_device(), non_blocking=True))]
-        for images in prefetch(load, share_of(len(starts), *get_dist_info()))
+        for images in each_batch(load, len(numbers), "Encoding images")
     ]
-    return [np.concatenate(outputs) for outputs in zip(*gather_lists(own), strict=True)]
+    joined = [np.concatenate(outputs) for outputs in zip(*gather_lists(own), strict=True)]
+    # A rehearsal computes only the first batch, which then stands for all.
+    return [rows if len(rows) == count else np.resize(rows, (count, *rows.shape[1:])) for rows in joined]
 
 
 def _load_batch(read: ReadImage, positions: range, batch_size: int, size: int, number: int) -> Tensor:

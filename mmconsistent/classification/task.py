@@ -1,7 +1,10 @@
 """What the engine and the workflows know of classification."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
+
+from mmengine.config import Config
 
 from mmconsistent.classification.inference import map_images
 from mmconsistent.classification.predictor import ClassifierPredictor
@@ -39,6 +42,13 @@ class ClassificationTask(Task):
         (logits,) = map_images(lambda images: [model.predict_logits(images)], samples.read, len(samples), size)
         seen = was_trained_on(checkpoint, samples.paths)
         return evaluate_answers(samples, logits.argmax(axis=1), predictor.classes, match, size, seen)
+
+    def set_backbone(self, recipe: Config, backbone: Mapping[str, Any]) -> None:
+        """A model that teaches a small one keeps the small one's."""
+        if "fast" in recipe.model:
+            recipe.model.backbone.update(backbone)
+        else:
+            super().set_backbone(recipe, backbone)
 
     def exports(self) -> dict[str, Export]:
         from mmconsistent.classification.onnx_export import export_onnx  # only this needs ONNX Runtime

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mmconsistent.classification.batches import ImageBatches
 from mmconsistent.classification.data import ClassificationData
@@ -24,6 +25,7 @@ from mmconsistent.engine.registry import BATCHES
 from mmconsistent.errors import UserError
 
 MAX_POOL = 50_000  # unlabelled images, whose features are all in memory
+TEMPERATURE = 2.0  # softens the large model's probabilities, so that its second guesses count
 
 
 @BATCHES.register_module()
@@ -86,31 +88,37 @@ class DistillationBatches(ImageBatches):
 
     @torch.no_grad()
     def prepare(self, model: Any) -> None:
+        def teach(features: np.ndarray) -> Tensor:
+            logits = model.classify(torch.from_numpy(features).to(model.logit_shift))
+            return (logits / TEMPERATURE).softmax(dim=1).cpu()
+
         labeled, model = self.data.train_set, model.eval()
-        self.features = encode_images(model.encoder, labeled.read, len(labeled), self.image_size)
+        self.teacher = teach(encode_images(model.encoder, labeled.read, len(labeled), self.image_size))  # (N, C)
         if len(self.data.unlabeled_paths):
             paths, features = encode_pool(model.encoder, self.data)
-            guessed = model.classify(torch.from_numpy(features).to(model.logit_shift)).argmax(dim=1).cpu().numpy()
-            joined = ClassificationSet.join([labeled, ClassificationSet(labeled.classes, paths, guessed)])
-            self.train = replace(joined, pixel_range=labeled.pixel_range)
-            self.features = np.concatenate([self.features, features])
+            guesses = teach(features)
+            pool = ClassificationSet(labeled.classes, paths, guesses.argmax(dim=1).numpy())
+            self.train = replace(ClassificationSet.join([labeled, pool]), pixel_range=labeled.pixel_range)
+            self.teacher = torch.cat([self.teacher, guesses])
         self.pool = np.arange(len(self.train))
         self.sampler = self._make_sampler()
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         rows = self.sampler.batch(step)[share_of(self.global_batch, part, parts)]
-        return super().load(step, part, parts) | {"teacher_features": torch.from_numpy(self.features[rows])}
+        return super().load(step, part, parts) | {"teacher": self.teacher[rows]}
 
     def describe(self) -> str:
         return f"{self.global_batch} images at {self.image_size} px, for the small model"
 
 
 def encode_pool(encoder: Any, data: ClassificationData) -> tuple[PathList, np.ndarray]:
-    """Up to ``MAX_POOL`` unlabelled images, evenly spread, and their features. Unreadable and black ones are left out."""
+    """Up to ``MAX_POOL`` unlabelled images, evenly spread, and their features; none that is unreadable or black."""
     count = min(len(data.unlabeled_paths), MAX_POOL)
     paths = data.unlabeled_paths.subset(np.arange(count) * len(data.unlabeled_paths) // count)
     read = partial(_read_or_black, paths, data.pixel_range)
-    features, shown = map_images(lambda images: [encoder(images), images.flatten(1).amax(1)], read, count, data.image_size)
+    features, shown = map_images(
+        lambda images: [encoder(images), images.flatten(1).amax(1)], read, count, data.image_size
+    )
     if not shown.any():
         raise UserError(f"All {count:,} unlabelled images are unreadable or black. `mmconsistent check` lists them.")
     return paths.subset(shown > 0), features[shown > 0]

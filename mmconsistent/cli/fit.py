@@ -16,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="labels in any format, or their folder; several sets are joined",
     )
-    detection.add_argument("--unlabeled", nargs="+", metavar="PATH", help="folders of images, nested or not")
     add_missing_labels(detection)
-    detection.add_argument("--no-compare", dest="compare", action="store_false", help="skip the labelled-only run")
     detection.add_argument("--config", metavar="CONFIG", help="trains this recipe, at its own size and length")
     classification = tasks.add_parser("classification", help="a class for each image")
     classification.add_argument(
@@ -29,8 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="class folders, or a CSV; several sets are joined",
     )
-    classification.set_defaults(unlabeled=None, compare=False, config=None, missing_labels="auto")
+    classification.add_argument(
+        "--config", metavar="CONFIG", help="trains this recipe, at a length that suits the data"
+    )
+    classification.set_defaults(missing_labels="auto")
     for task in (detection, classification):
+        task.add_argument("--unlabeled", nargs="+", metavar="PATH", help="folders of images, nested or not")
+        task.add_argument("--no-compare", dest="compare", action="store_false", help="skip the labelled-only run")
         task.add_argument(
             "--val", nargs="+", metavar="PATH", help="default: the data's own validation split, else a held-out fifth"
         )

@@ -34,8 +34,9 @@ def summary(metrics: Mapping[str, Any]) -> list[str]:
     step = f" from step {delivered['step']:,} of {metrics['steps']:,}" if "step" in delivered else ""
     first = f"best.pth is the model{step}{trained}{': ' if scores else ''}{', '.join(scores)}."
     costs = [
-        f"{name} scores {100 * model['mAP']:.1f} mAP, at {1000 * model['seconds_an_image']:,.0f} ms an image"
+        f"{name} scores {100 * model[score]:.1f} {score}, at {1000 * model['seconds_an_image']:,.0f} ms an image"
         for name, model in metrics.get("models", {}).items()
+        for score in model.keys() - {"seconds_an_image"}
     ]
     return [
         first,

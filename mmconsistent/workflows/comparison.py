@@ -77,7 +77,7 @@ def train_and_compare(recipe: Config, make_runner: Callable[[Config], StepRunner
     baseline = make_runner(head_start.recipe())
     baseline.train()
 
-    own = load_checkpoint(_own_best(runner.folder))
+    own = load_checkpoint(own_best(runner.folder))
     if own.meta.step <= taught_after:  # a run that was not started by this comparison kept an earlier one
         own = load_checkpoint(runner.folder.checkpoints()[0])
         own.updater = None
@@ -86,7 +86,7 @@ def train_and_compare(recipe: Config, make_runner: Callable[[Config], StepRunner
     detections = [evaluator.detect_all(restore_model(model).to(current_device()).predictor) for model in models]
     difference = map_difference(evaluator.data.val, *detections)
     barrier()  # every rank has read the files that are about to be replaced
-    _deliver(runner.folder, *models, difference)
+    deliver(runner.folder, *models, difference)
     barrier()
     return runner
 
@@ -137,21 +137,23 @@ def _first_lessons_of(stages: Sequence[Stage], model: Mapping[str, Any], started
     return range(0)
 
 
-def _own_best(folder: RunFolder) -> Path:
+def own_best(folder: RunFolder) -> Path:
     """The run's own best model, which an earlier comparison may have put aside."""
     is_own = load_checkpoint(folder.best).meta.config["batches"]["unlabeled"] > 0
     return folder.best if is_own else folder.path / DISPLACED_BEST
 
 
 @master_only
-def _deliver(folder: RunFolder, own: Checkpoint, baseline: Checkpoint, difference: Difference) -> None:
+def deliver(
+    folder: RunFolder, own: Checkpoint, baseline: Checkpoint, difference: Difference, score: str = "mAP"
+) -> None:
     if own_wins := difference.value >= 0:
         save_checkpoint(folder.best, own)
         (folder.path / DISPLACED_BEST).unlink(missing_ok=True)
     else:
         save_checkpoint(folder.path / DISPLACED_BEST, own)
         save_checkpoint(folder.best, baseline)
-    scores = own.meta.scores["mAP"], baseline.meta.scores["mAP"]
+    scores = own.meta.scores[score], baseline.meta.scores[score]
     comparison = {
         "with_unlabeled": scores[0],
         "labeled_only": scores[1],
@@ -161,7 +163,7 @@ def _deliver(folder: RunFolder, own: Checkpoint, baseline: Checkpoint, differenc
         "best": "with_unlabeled" if own_wins else "labeled_only",
     }
     best = {"step": own.meta.step, "score": scores[0]}
-    publish(folder, {"best": best, "verdict": verdict(*scores, difference), "comparison": comparison})
+    publish(folder, {"best": best, "verdict": verdict(*scores, difference, score), "comparison": comparison})
 
 
 @master_only

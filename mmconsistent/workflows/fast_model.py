@@ -1,12 +1,17 @@
-"""``fast.pth``: the small main detector of a run that trained several, in a file of its own."""
+"""``fast.pth``: the small model of a run that trained several, in a file of its own."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
 from mmengine.dist import barrier, is_main_process
 
+from mmconsistent.classification.classifier import weights_below
+from mmconsistent.classification.distilling import FAST
+from mmconsistent.classification.predictor import ClassifierPredictor
 from mmconsistent.detection.inference.alone import detector_alone
 from mmconsistent.detection.inference.predictor import DetectorPredictor
 from mmconsistent.detection.teaching.learner import MAIN
@@ -22,21 +27,36 @@ TIMED_IMAGES = 5
 
 
 def deliver_fast_model(runner: StepRunner) -> None:
-    """Write the best main detector that the run or its baseline has, and publish each file's score and speed."""
+    """Write the best small model that the run or its baseline has, and publish each file's score and speed."""
+    student = MAIN if runner.task.finds_boxes else FAST
+    alone: Any = partial(detector_alone, name=MAIN) if runner.task.finds_boxes else fast_alone
+    score = runner.evaluator.main_score or runner.score_names[0]
     best = load_checkpoint(runner.folder.best)
     folders = runner.folder, RunFolder(runner.folder.path / BASELINE_FOLDER)
     finished = [load_checkpoint(path) for folder in folders for path in folder.checkpoints()[:1]]
-    trained = [detector_alone(one, MAIN) for one in (best, *finished) if MAIN in one.meta.facts.get("students", ())]
+    # A classifier's best.pth is chosen by its large model, so it holds no better small one than the last step's.
+    candidates = [best, *finished] if runner.task.finds_boxes else finished
+    trained = [alone(one) for one in candidates if student in one.meta.facts.get("students", ())]
     if not trained:  # a hook ended the run early
         return
-    fast = max((_scored(one, runner) for one in trained), key=lambda one: one.meta.scores["mAP"])
+    fast = max((_scored(one, runner) for one in trained), key=lambda one: one.meta.scores[score])
     barrier()
     if is_main_process():
         save_checkpoint(runner.folder.path / FAST_FILE, fast)
-        data: Any = runner.data
-        files = {"best.pth": best, FAST_FILE: fast}
-        publish(runner.folder, {"models": {name: _described(one, data.val.paths) for name, one in files.items()}})
+        models = {
+            name: {score: one.meta.scores[score], "seconds_an_image": _seconds_an_image(one, runner)}
+            for name, one in {"best.pth": best, FAST_FILE: fast}.items()
+        }
+        publish(runner.folder, {"models": models})
     barrier()
+
+
+def fast_alone(checkpoint: Checkpoint) -> Checkpoint:
+    """The small model of a ``DistillingClassifier``, as a plain ``Classifier``."""
+    config = checkpoint.meta.config
+    model = {"type": "Classifier", **config["model"]["fast"], "restore_prior": False}
+    own = replace(checkpoint.meta, config=config | {"model": model}, facts={}, scores={})
+    return replace(checkpoint, meta=own, weights=weights_below("fast.", checkpoint.weights), updater=None)
 
 
 def _scored(checkpoint: Checkpoint, runner: StepRunner) -> Checkpoint:
@@ -46,10 +66,20 @@ def _scored(checkpoint: Checkpoint, runner: StepRunner) -> Checkpoint:
     return replace(checkpoint, meta=replace(checkpoint.meta, scores=evaluation.scores, details=evaluation.details))
 
 
-def _described(checkpoint: Checkpoint, paths: Any) -> dict[str, float]:
-    predictor, durations = DetectorPredictor(checkpoint), []
-    for path in paths[:TIMED_IMAGES]:
+def _seconds_an_image(checkpoint: Checkpoint, runner: StepRunner) -> float:
+    """Reading included."""
+    data: Any = runner.data
+    if runner.task.finds_boxes:
+        detector = DetectorPredictor(checkpoint)
+        return _median_seconds(lambda index: detector.detect([detector.read(data.val.paths[index])]), len(data.val))
+    classifier, val = ClassifierPredictor([checkpoint]), data.val_set
+    return _median_seconds(lambda index: classifier.probabilities([val.read(index, 2 * data.image_size)]), len(val))
+
+
+def _median_seconds(predict: Callable[[int], object], images: int) -> float:
+    durations = []
+    for index in range(min(images, TIMED_IMAGES)):
         started = time.perf_counter()
-        predictor.detect([predictor.read(path)])
+        predict(index)
         durations.append(time.perf_counter() - started)
-    return {"mAP": checkpoint.meta.scores["mAP"], "seconds_an_image": round(median(durations), 4)}
+    return round(median(durations), 4)

@@ -84,7 +84,7 @@ class FitData(NamedTuple):
 
         if self.task == "classification":
             paths = named(train=self.labeled, train_images=self.images, val=self.val, val_images=self._val_images())
-            return {"root": str(root), **paths}
+            return {"root": str(root), **paths, **named(unlabeled=self.unlabeled)}
         sources = {
             "train": named(labels=self.labeled, images=self.images),
             "val": self.val and named(labels=self.val, images=self._val_images()) | {"split": self._val_split()},

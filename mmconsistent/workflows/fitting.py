@@ -18,6 +18,7 @@ from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.scaling import scale_schedule
+from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
 from mmconsistent.recipes import apply_cfg_options, load_recipe
 from mmconsistent.reports.run_files import read_metrics
@@ -56,10 +57,6 @@ def fit(
         raise UserError(
             f"The task is 'detection' or 'classification', and the size 'tiny' or 'base'; got {task}, {size}."
         )
-    if task == "classification" and unlabeled is not None:
-        raise UserError(
-            "Classification uses no unlabelled images. Pre-train on them with folder_uniclr, then --backbone."
-        )
     if hours is not None and (not hours > 0 or train_options.get("max_iters")):
         raise UserError("--hours must be above 0, and takes the place of --max-iters.")
     data = FitData.below(data_root, task, labeled, images, val, unlabeled, missing_labels)
@@ -78,7 +75,7 @@ def fit(
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
     check_top_level(recipe)
-    splits, compared = training_data(recipe, saved), compare and task == "detection" and recipe.batches.unlabeled > 0
+    splits, compared = training_data(recipe, saved), compare and recipe.batches.get("unlabeled", 0) > 0
     fits_hours = hours is not None and saved is None
     runs = measured(_runs(recipe, splits, compared), splits, always_timed=fits_hours)
     if hours is not None and fits_hours:
@@ -87,12 +84,10 @@ def fit(
         runs = [replace(new, costs=old.costs) for new, old in zip(_runs(recipe, splits, compared), runs, strict=True)]
     with watching(runs, splits) as make_runner:
         if compared:
-            from mmconsistent.workflows.comparison import train_and_compare
-
-            runner = train_and_compare(recipe, make_runner)
+            runner = _comparison(recipe).train_and_compare(recipe, make_runner)
         else:
             (runner := make_runner(recipe)).train()
-        if recipe.model.get("other_detectors"):
+        if recipe.model.get("other_detectors") or "fast" in recipe.model:
             from mmconsistent.workflows.fast_model import deliver_fast_model
 
             deliver_fast_model(runner)
@@ -100,8 +95,11 @@ def fit(
 
 
 def _runs(recipe: Config, splits: TaskData, compared: bool) -> list[Run]:
-    if not compared:
-        return [Run(recipe)]
-    from mmconsistent.workflows.comparison import baseline_run
+    return [Run(recipe), _comparison(recipe).baseline_run(recipe, splits)] if compared else [Run(recipe)]
 
-    return [Run(recipe), baseline_run(recipe, splits)]
+
+def _comparison(recipe: Config) -> Any:
+    """The module that compares this kind of model. It is slow to import."""
+    from mmconsistent.workflows import comparison, comparison_classification
+
+    return comparison if task_of(recipe.model).finds_boxes else comparison_classification

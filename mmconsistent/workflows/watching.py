@@ -89,7 +89,8 @@ class _Watcher(Hook):
             self._say(self._status())
 
     def after_val_epoch(self, runner: StepRunner, metrics: Mapping[str, float]) -> None:
-        if (score := metrics.get(runner.evaluator.main_score)) is not None and self._left:
+        score = metrics.get(runner.evaluator.main_score)
+        if score is not None and self._left and runner.train_loop.stage.evaluate:  # else it is another stage's model
             where = f"{self._title(self.legs[self._left.leg])}, step {runner.iter}"
             self._say(f"{where}: {100 * score:.1f} {runner.evaluator.main_score} on the validation images")
 

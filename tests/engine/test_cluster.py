@@ -59,9 +59,9 @@ def test_a_batch_that_cannot_be_sent_is_an_error_and_no_hang():
 
 def test_what_validation_loads_can_be_sent_to_a_spawned_worker(monkeypatch):
     def after_pickling(load, numbers):
-        return map(pickle.loads(pickle.dumps(load)), numbers)
+        yield from map(pickle.loads(pickle.dumps(load)), numbers)
 
-    monkeypatch.setattr("mmconsistent.classification.inference.prefetch", after_pickling)
+    monkeypatch.setattr("mmconsistent.engine.whole_set.prefetch", after_pickling)
     (means,) = map_images(lambda images: [images.float().mean((1, 2, 3))], grey, count=5, size=4, batch_size=2)
     assert means.tolist() == [0, 1, 2, 3, 4]
 

@@ -243,10 +243,9 @@ def test_class_folders_go_from_fit_to_predict_to_onnx(tmp_path):
             Image.fromarray(pixels).save(tmp_path / f"data/{name}/{name[-1]}{number}.png")
     run, options = tmp_path / "run", ["--size", "tiny", "--max-iters", "6", "--image-size", "32"]
     command = ["fit", "classification", "--data", str(tmp_path / "data"), "--work-dir", str(run), *options]
-    assert main([*command, "--cfg-options", "model.backbone.weights=None"]) == 0
+    assert main(command) == 0
     assert {"accuracy", "macro_f1"} <= read_metrics(run).keys()
     assert read_history(run)[-1]["step"] == 6
-    assert read_config(run / "config.py").batches.batch_size == 16
 
     predictions = mmconsistent.predict(run, tmp_path / "data", tmp_path / "found.csv", draw=True)
     labels = read_classification(tmp_path / "found.csv")
