@@ -66,7 +66,7 @@ class FrozenEncoder(Encoder):
         for output in outputs:
             patches, prefix = output if vit.num_prefix_tokens else (output, None)  # (B, tokens, channels)
             pooled += [] if prefix is None else [prefix[:, 0]]
-            pooled += [patches.float().mean(dim=1), patches.amax(dim=1)]
+            pooled += [patches.float().mean(dim=1), patches.max(dim=1).values]  # the ONNX tracer fails on amax
         return torch.cat(pooled, dim=1)
 
 
