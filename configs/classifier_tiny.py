@@ -21,7 +21,7 @@ stages = dict(
     fast=dict(
         steps=400,
         model=dict(student="fast"),
-        batches=dict(type="DistillationBatches", batch_size=32, augment=dict(flip=0.5, crop_area=[0.8, 1.0])),
+        batches=dict(type="TeacherBatches", batch_size=32, augment=dict(flip=0.5, crop_area=[0.8, 1.0])),
         optim_wrapper=dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.05)),
         evaluate=False,  # a validation scores the large model, which no longer changes
     ),

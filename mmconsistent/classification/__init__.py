@@ -8,7 +8,7 @@ from mmconsistent.classification.evaluator import ClassificationEvaluator
 from mmconsistent.classification.feature_batches import FeatureBatches
 from mmconsistent.classification.losses import focal_loss
 from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.classification.taught_batches import DistillationBatches, PseudoLabelBatches
+from mmconsistent.classification.taught_batches import PseudoLabelBatches, TeacherBatches
 from mmconsistent.data.submission import write_submission
 
 __all__ = [
@@ -16,11 +16,11 @@ __all__ = [
     "ClassificationEvaluator",
     "Classifier",
     "ClassifierPredictor",
-    "DistillationBatches",
     "DistillingClassifier",
     "FeatureBatches",
     "ImageBatches",
     "PseudoLabelBatches",
+    "TeacherBatches",
     "focal_loss",
     "write_submission",
 ]

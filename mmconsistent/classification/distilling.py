@@ -67,7 +67,7 @@ class DistillingClassifier(Classifier):
         if self.student != FAST:
             return super().accumulate_gradients(micro_batches, step)
         if "views" not in micro_batches[0]:
-            raise UserError("The student 'fast' learns from images. Give its stage DistillationBatches.")
+            raise UserError("The student 'fast' learns from images. Give its stage TeacherBatches.")
         return self.fast.accumulate_gradients(micro_batches, step)
 
 

@@ -66,7 +66,7 @@ class PseudoLabelBatches(FeatureBatches):
 
 
 @BATCHES.register_module()
-class DistillationBatches(ImageBatches):
+class TeacherBatches(ImageBatches):
     """Augmented labelled and unlabelled images, with what the large model made of each before augmentation.
 
     Args:
