@@ -8,6 +8,15 @@ from mmconsistent.engine.idle_settings import check_idle
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
 
+class _Standardise(nn.BatchNorm1d):
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(features)
+        assert self.running_mean is not None and self.running_var is not None
+        # Written out, since batch norm without a scale does not export to ONNX.
+        return (features - self.running_mean) / (self.running_var + self.eps).sqrt()
+
+
 class ClassifierHead(nn.Module):
     """Dropout → batch norm → linear, activation, dropout → linear. The defaults leave only the last layer.
 
@@ -32,7 +41,9 @@ class ClassifierHead(nn.Module):
         check_range("head.hidden_dropout", hidden_dropout, 0, 0.99)
         if standardise:
             check_idle("in a head with `standardise`", batch_norm=(batch_norm, False))
-        norm = nn.BatchNorm1d(width, affine=not standardise) if batch_norm or standardise else nn.Identity()
+        norm = (
+            _Standardise(width, affine=False) if standardise else nn.BatchNorm1d(width) if batch_norm else nn.Identity()
+        )
         self.body = nn.Sequential(nn.Dropout(input_dropout), norm)
         if hidden is not None:
             check_count("head.hidden", hidden)
