@@ -50,10 +50,15 @@ def adjust_classification(recipe: Config, size: str, earlier: Mapping[str, Any] 
         scale_sizes(recipe, earlier["data"]["image_size"])
 
 
+def unlabeled_in_a_step(batch_size: int, labeled: int, unlabeled: int) -> int:
+    """Every image counts the same, but a few labels are not drowned."""
+    return math.ceil(batch_size * min(MOST_UNLABELED, unlabeled / labeled))
+
+
 def _adjust_distilling(recipe: Config, plan: Plan) -> None:
     data: Any = training_data(recipe)
     labeled, unlabeled = len(data.train_set), len(data.unlabeled_paths)
-    recipe.batches.unlabeled = math.ceil(recipe.batches.batch_size * min(MOST_UNLABELED, unlabeled / labeled))
+    recipe.batches.unlabeled = unlabeled_in_a_step(recipe.batches.batch_size, labeled, unlabeled)
     recipe.stages.fast.steps = plan.steps(labeled + unlabeled, recipe.stages.fast.batches.batch_size)
 
 

@@ -1,0 +1,1 @@
+"""Scores of classifiers, as docs/classification.md gives them."""
