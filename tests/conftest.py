@@ -1,9 +1,11 @@
+import gc
 import os
 import tempfile
 
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000)  # at Python's 700, the collector goes through torch's objects again and again
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs a process on each core
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import ONNX Runtime themselves

@@ -37,13 +37,21 @@ def quick_recipe(scenes, work_dir, settings=None, **options):
     return load_recipe("demo", data_root=scenes, work_dir=work_dir, cfg_options=QUICK | (settings or {}), **options)
 
 
+SHRUNK = {  # timm's arguments, by the start of a backbone's name
+    "vit": {"depth": 3, "embed_dim": 12, "num_heads": 2},
+    "mobilenetv3": {"depth_multiplier": 0.1},
+    "resnet50": {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)},
+}
+
+
 def small_and_offline(recipe):
-    """Gives a recipe random weights, and a ViT of three narrow blocks."""
+    """Gives a recipe's backbones random weights, and few, narrow blocks."""
     for part in nested_dicts(recipe.model):
         if part.get("type") == "TimmBackbone":
             part.weights = None
-            if "dinov2" in part.name:
-                part.timm_args = {"depth": 3, "embed_dim": 12, "num_heads": 2}
+            for family, arguments in SHRUNK.items():
+                if part.name.startswith(family):
+                    part.timm_args = dict(arguments)
     return recipe
 
 
