@@ -59,6 +59,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _refuse(message: str) -> int:
     if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        time.sleep(10)  # if the first rank has the same message, the launcher ends this one before it repeats it
+        time.sleep(30)  # if the first rank has the same message, the launcher ends this one before it repeats it
     print(f"error: {message}", file=sys.stderr)
     return 2

@@ -17,7 +17,8 @@ from mmconsistent.engine.runner import StepRunner
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import read_history
 from tests.detection.stock import SHIPPED, small_detector, small_recipe
-from tests.helpers import assert_same_weights, finish, launch, weights_of
+from tests.faults.commands import command
+from tests.helpers import assert_same_weights, weights_of
 
 EVERY_BOX = {
     "model.pseudo_filter": {"_delete_": True, "type": "FixedThreshold", "threshold": 0.0},
@@ -144,7 +145,7 @@ def test_what_onnx_cannot_follow_is_refused(name, reason):
 def test_two_ranks_train_a_config_with_synchronised_norms(scenes, tmp_path):
     recipe = small_recipe("RTMDet", scenes, tmp_path / "run", EVERY_BOX)
     (tmp_path / "recipe.py").write_text(config_text(plain_settings(recipe)))
-    finish(launch(2, "tools/train.py", tmp_path / "recipe.py", "--work-dir", tmp_path / "run"))
+    command("train", tmp_path / "recipe.py", "--work-dir", tmp_path / "run", ranks=2)
     last = [record["train"] for record in read_history(tmp_path / "run") if "train" in record][-1]
     assert math.isfinite(last["loss"])
     assert last["unsup_loss_bbox"] > 0

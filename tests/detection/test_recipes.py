@@ -60,7 +60,7 @@ def test_every_detection_config_takes_a_training_step(name, benchmark_root, scen
     recipe.data.percent = 50 if root == scenes else recipe.data.percent
     small_and_offline(recipe)
     detector = recipe.model.detector
-    detector.neck.out_channels = detector.bbox_head.in_channels = detector.bbox_head.feat_channels = 32
+    detector.neck.out_channels = detector.bbox_head.in_channels = detector.bbox_head.feat_channels = 64
     batches = recipe.batches
     parts = batches.pop("micro_batches", 1)  # one device's share is enough
     batches.update(labeled=batches.labeled // parts, unlabeled=batches.unlabeled // parts)

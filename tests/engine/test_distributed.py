@@ -70,8 +70,8 @@ def test_two_ranks_score_as_one(scenes, detection_run, tmp_path):
 
 
 def test_a_mistake_on_two_ranks_gets_one_message_and_no_traceback(tmp_path):
-    output = finish(start("tools/dist_train.sh", "demo", 2, "--data-root", tmp_path / "nothing"), expected_code=2)
-    assert output.count("error: There is no") == 1
+    output = finish(start("tools/dist_train.sh", tmp_path / "nothing.py", 2), expected_code=2)
+    assert output.count("error: ") == 1
     assert "Traceback" not in output
 
 

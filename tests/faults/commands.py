@@ -1,5 +1,6 @@
 """The `mmconsistent` command in real processes, forked from one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -16,12 +17,13 @@ from mmconsistent.reports import page
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["mmconsistent.detection", "mmconsistent.contrastive", "mmconsistent.training", "torch._dynamo"]
+    [__name__, "mmconsistent.contrastive", "mmconsistent.openworld", "mmconsistent.training", "torch._dynamo"]
 )
 PATIENCE = 300  # seconds, after which a process counts as hung
 
 
 def _rank(arguments, environment, log):
+    gc.freeze()  # a pass of the collector would copy every page that this process shares with its parent
     os.environ.update(environment)
     with Path(log).open("a") as file:
         for stream in (1, 2):

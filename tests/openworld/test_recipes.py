@@ -17,7 +17,8 @@ from mmconsistent.openworld import DiscoveryData, FewShotData
 from mmconsistent.reports.page import write_report
 from mmconsistent.reports.run_files import read_history
 from mmconsistent.training import evaluate, train
-from tests.helpers import assert_same_weights, finish, launch, weights_of
+from tests.faults.commands import command
+from tests.helpers import assert_same_weights, weights_of
 from tests.openworld.small import SETTINGS, small_recipe, write_colours
 
 RECIPES = [name for name in shipped_configs() if name.partition("_")[0] in SETTINGS]
@@ -63,12 +64,8 @@ def test_two_ranks_compute_what_one_does(colours, tmp_path):
         (tmp_path / f"{name}.py").write_text(config_text(plain_settings(recipe)))
         train(recipe)
     (tmp_path / "grouping.py").write_text(config_text(plain_settings(small_recipe("discovery_iic", colours, "", 3))))
-    script = tmp_path / "all.py"
-    script.write_text(
-        "import sys\nfrom mmconsistent.training import train\nfrom mmconsistent.engine.distributed import leave_job\n"
-        "for config in sys.argv[1:]:\n    train(config + '.py', work_dir=config + '_two')\nleave_job()\n"
-    )
-    finish(launch(2, script, *(tmp_path / name for name in (*names, "grouping"))))
+    for name in (*names, "grouping"):
+        command("train", tmp_path / f"{name}.py", "--work-dir", tmp_path / f"{name}_two", ranks=2)
     for name in names:
         assert_same_weights(tmp_path / f"{name}_two/step_3.pth", tmp_path / name / "step_3.pth", 1e-4)
     assert len(rows_of(tmp_path / "grouping_two/groups.csv")) > 20
