@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageFile
 
+from mmconsistent.data.once import once
 from mmconsistent.data.outputs import is_output_folder
 from mmconsistent.data.pixel_range import BY_DEPTH, Extent, PixelRange, extent_of, range_of, to_8_bits
 from mmconsistent.data.tiff import SIGNATURES, Tiff
@@ -66,9 +67,21 @@ class PathList(Sequence[str]):
     """Absolute paths in two NumPy buffers. Forked workers share them, where a list of strings would be copied."""
 
     def __init__(self, paths: Iterable[StrPath] = ()) -> None:
-        encoded = [os.fsencode(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links must stay links)
+        if isinstance(paths, PathList):
+            self._hold(paths._encoded())
+        else:
+            self._hold([os.fsencode(os.path.abspath(path)) for path in paths])  # noqa: PTH100 (links must stay links)
+
+    def _hold(self, encoded: list[bytes]) -> None:
         self._bytes = np.frombuffer(b"".join(encoded), np.uint8)
         self._offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+
+    def _encoded(self, positions: np.ndarray | slice = slice(None)) -> list[bytes]:
+        joined, starts, stops = self._bytes.data, self._offsets[:-1][positions], self._offsets[1:][positions]
+        return [bytes(joined[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def __iter__(self) -> Iterator[str]:
+        return map(os.fsdecode, self._encoded())
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -93,7 +106,8 @@ class PathList(Sequence[str]):
 
     def subset(self, indices: ArrayLike) -> "PathList":
         """The paths at these positions, or under this boolean mask."""
-        return PathList(self[position] for position in as_positions(indices, len(self)).tolist())
+        (chosen := PathList())._hold(self._encoded(as_positions(indices, len(self))))
+        return chosen
 
 
 def as_positions(indices: ArrayLike, count: int) -> np.ndarray:
@@ -139,6 +153,7 @@ def walk_files(folder: StrPath) -> Iterator[str]:
             yield entry.path
 
 
+@once
 def find_images(folder: StrPath) -> PathList:
     """The images below a folder, sorted, without hidden and system files."""
     if not Path(folder).is_dir():

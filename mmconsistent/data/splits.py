@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import os
 from fractions import Fraction
 from itertools import groupby
-from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,7 +68,7 @@ def split_hash(*parts: DetectionSet | ClassificationSet | PathList | None) -> st
     digest = hashlib.sha256()
     for part in parts:
         paths = part.paths if isinstance(part, DetectionSet | ClassificationSet) else part or PathList()
-        names = [PurePath(path).name for path in paths]
+        names = [path.rpartition(os.sep)[2] for path in paths]
         digest.update(json.dumps([names, getattr(part, "classes", None)]).encode())
         arrays = []
         if isinstance(part, DetectionSet):

@@ -24,13 +24,11 @@ THUMBNAIL = np.dtype(
 
 def read_thumbnails(paths: Sequence[str]) -> np.ndarray:
     """(N,) records of the type ``THUMBNAIL``."""
-    thumbnails = np.zeros(len(paths), THUMBNAIL)
+    joined = bytearray()
     with warnings.catch_warnings():  # reading an image changes the filters, which threads would leave changed
-        records = cached(_record_if_readable, paths, file_version)
-        for row, record in zip(thumbnails.view((np.uint8, THUMBNAIL.itemsize)), records, strict=True):
-            if record is not None:
-                row[:] = np.frombuffer(record, np.uint8)
-    return thumbnails
+        for record in cached(_record_if_readable, list(paths), file_version):
+            joined += record or bytes(THUMBNAIL.itemsize)
+    return np.frombuffer(joined, THUMBNAIL)
 
 
 def unreadable(paths: Sequence[str]) -> dict[str, str]:
