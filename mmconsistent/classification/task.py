@@ -53,7 +53,7 @@ class ClassificationTask(Task):
     def exports(self) -> dict[str, Export]:
         from mmconsistent.classification.onnx_export import export_onnx  # only this needs ONNX Runtime
 
-        return {"onnx": Export(".onnx", export_onnx)}
+        return {"onnx": export_onnx}
 
 
 TASK = ClassificationTask()

@@ -88,7 +88,7 @@ class DetectionTask(Task):
         return DetectorPredictor(checkpoints[0], threshold, image_size, device)
 
     def exports(self) -> dict[str, Export]:
-        return {"onnx": Export(".onnx", export_onnx), "detector": Export(None, export_native)}
+        return {"onnx": export_onnx, "detector": export_native}
 
 
 TASK = DetectionTask()

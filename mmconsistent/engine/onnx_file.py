@@ -4,6 +4,7 @@ import io
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from mmconsistent.data.outputs import written_atomically
+from mmconsistent.engine.onnx_rewrites import ResizingByProducts, pool_in_place_of_means
 from mmconsistent.errors import UserError
 from mmconsistent.inference.onnx_runtime import new_session
 
 OPSET = 17
-ANTIALIAS_OPSET = 18  # only for the networks that need it, since fewer runtimes take it
 TOLERANCE = 2e-3  # of each output's largest value
 
 Axes = Mapping[str, Mapping[int, str]]
@@ -65,8 +66,7 @@ def write_onnx(
 def _trace(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
     file: Any = io.BytesIO()
     resizes_positions = any(getattr(module, "dynamic_img_size", False) for module in graph.modules())
-    torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _antialiased_resize, ANTIALIAS_OPSET)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ResizingByProducts() if resizes_positions else nullcontext():
         warnings.simplefilter("ignore")  # about values fixed by tracing; the check at another size tests for those
         names = list(axes)
         torch.onnx.export(
@@ -76,18 +76,12 @@ def _trace(graph: nn.Module, images: Tensor, axes: Axes) -> onnx.ModelProto:
             input_names=names[:1],
             output_names=names[1:],
             dynamic_axes=axes,
-            opset_version=ANTIALIAS_OPSET if resizes_positions else OPSET,
+            opset_version=OPSET,
             dynamo=False,
         )
-    return onnx.load_from_string(file.getvalue())
-
-
-def _antialiased_resize(graph: Any, maps: Any, size: Any, *_: Any) -> Any:
-    """How timm resizes a ViT's position table, which torch's tracing exporter lacks."""
-    unset = graph.op("prim::Constant")
-    unset.setType(torch._C.OptionalType.ofTensor())
-    settings = {"mode_s": "cubic", "cubic_coeff_a_f": -0.5, "antialias_i": 1, "exclude_outside_i": 1, "axes_i": [2, 3]}
-    return graph.op("Resize", maps, unset, unset, size, **settings)
+    model = onnx.load_from_string(file.getvalue())
+    pool_in_place_of_means(model.graph)
+    return model
 
 
 def _largest_error(model: onnx.ModelProto, graph: nn.Module, shapes: Sequence[tuple[int, ...]], pair: Pairing) -> float:

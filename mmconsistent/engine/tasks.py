@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from mmengine.config import Config
 
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from mmconsistent.engine.interfaces import Evaluation
 
 
-class Export(NamedTuple):
-    suffix: str | None  # None where it depends on the model
-    write: Callable[["Checkpoint", Path], str]  # returns a line that says what was done
+Export = Callable[["Checkpoint", Path], str]  # writes the file, and returns a line that says what was done
 
 
 class Task:
@@ -89,7 +87,7 @@ class Task:
         raise UserError(f"A {self.name} model does not predict.")
 
     def exports(self) -> dict[str, Export]:
-        """By the name of their format. Every task also exports its backbone."""
+        """By the name of their format. Every task also exports its backbone, and OpenVINO starts from "onnx"."""
         return {}
 
 

@@ -69,13 +69,18 @@ class ExportedDetector(BoxPredictor):
         min_side = self.runtime.facts.get("min_box_side", 0)
         return [join_views(views, list(map(self._look, views)), min_side, self.max_boxes) for views in images]
 
+    def network_input(self, view: ArrayView) -> np.ndarray:
+        """The view's image, padded as the network would pad it, so that a runtime meets few shapes."""
+        divisor, own = self.runtime.fixed_side or self.runtime.facts.get("size_divisor", 1), view.image.shape[1:]
+        if (size := tuple(-(-side // divisor) * divisor for side in own)) == own:
+            return view.image
+        image = np.empty((3, *size), np.float32)
+        image[:] = np.reshape(self.runtime.facts.get("pad_colour", (0, 0, 0)), (3, 1, 1))
+        image[:, : own[0], : own[1]] = view.image
+        return image
+
     def _look(self, view: ArrayView) -> Found:
-        image = view.image
-        if side := self.runtime.fixed_side:
-            image = np.empty((3, side, side), np.float32)
-            image[:] = np.reshape(self.runtime.facts.get("pad_colour", (0, 0, 0)), (3, 1, 1))
-            image[:, : view.image.shape[1], : view.image.shape[2]] = view.image
-        found = Found(*self.runtime.run(image, Found._fields))
+        found = Found(*self.runtime.run(self.network_input(view), Found._fields))
         return found.take(found.scores > self.min_score)
 
 

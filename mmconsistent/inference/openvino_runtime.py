@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,11 @@ from mmconsistent.errors import UserError
 from mmconsistent.inference.runtime import Runtime, as_batch, chosen_threads, first_line
 
 _FACTS = "mmconsistent"  # the entry of a model's rt_info
+# A network that is compiled for one shape is faster, but compiling takes a second or two.
+_USUAL_FROM = 20  # images of one shape
+_MOST_FIXED_SHAPES = 4
+
+Shape = tuple[int, ...]
 
 
 @cache
@@ -62,20 +68,32 @@ class OpenVINORuntime(Runtime):
     def to(self, device: str | int | None) -> None:
         if (name := "CPU" if device is None else str(device).upper()) == self._device:
             return
-        settings: dict[str, Any] = {"EXECUTION_MODE_HINT": "ACCURACY"}  # half precision would round the boxes
-        if name == "CPU":
-            settings |= {"INFERENCE_NUM_THREADS": chosen_threads(), "ENABLE_CPU_PINNING": False}
-        try:
-            self._compiled, self._device = self._core.compile_model(self._model, name, settings), name
-        except RuntimeError as error:
-            devices = ", ".join(self._core.available_devices).lower()
-            raise UserError(
-                f"OpenVINO cannot run {self.path} on '{name.lower()}' ({_cause(error)}). It has: {devices}."
-            ) from error
+        if name != "CPU" and name not in (devices := self._core.available_devices):
+            raise UserError(f"OpenVINO has no device '{device}'. It has: {', '.join(devices).lower()}.")
+        self._device, self._seen = name, Counter[Shape]()
+        self._compiled: dict[Shape | None, Any] = {}  # None for any shape
 
     def run(self, image: np.ndarray, outputs: Sequence[str]) -> list[np.ndarray]:
-        results = self._compiled(as_batch(image))
+        batch = as_batch(image)
+        self._seen[batch.shape] += 1
+        is_usual = not self._compiled or self._seen[batch.shape] >= _USUAL_FROM
+        is_fixed = batch.shape in self._compiled or (is_usual and len(self._compiled) <= _MOST_FIXED_SHAPES)
+        results = self._compiled_for(batch.shape if is_fixed else None)(batch)
         return [results[name][0] for name in outputs]
+
+    def _compiled_for(self, shape: Shape | None) -> Any:
+        if shape not in self._compiled:
+            settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}  # half precision would round the boxes
+            if self._device == "CPU":
+                settings |= {"INFERENCE_NUM_THREADS": chosen_threads(), "ENABLE_CPU_PINNING": False}
+            model = self._model.clone()
+            try:
+                if shape:
+                    model.reshape(list(shape))
+                self._compiled[shape] = self._core.compile_model(model, self._device, settings)
+            except RuntimeError as error:
+                raise UserError(f"OpenVINO cannot run this model on its {self._device}: {_cause(error)}") from error
+        return self._compiled[shape]
 
 
 def _cause(error: Exception) -> str:

@@ -12,6 +12,7 @@ import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification, read_detection
 from mmconsistent.data.writers import write_detections
+from mmconsistent.detection.inference.exports import export_onnx
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
 from mmconsistent.engine.checkpoint import load_checkpoint
 from mmconsistent.engine.config import config_text, plain, read_config
@@ -190,6 +191,16 @@ def test_fast_is_the_small_detector_alone_with_its_own_score(fitted):
     assert "any batch and image size" in mmconsistent.export(root / "run/fast.pth", "onnx", root / "fast.onnx")
 
 
+def test_the_vit_detector_exports_for_any_size(fitted, scenes, tmp_path):
+    checkpoint = load_checkpoint(max((fitted[0] / "run").glob("step_*.pth")))
+    assert checkpoint.meta.facts["students"][-1] == "vit"
+    assert "any batch and image size" in export_onnx(checkpoint, tmp_path / "vit.onnx")
+    wide = Image.open(scenes / "val/val_0001.png").resize((90, 40))
+    expected, found = (mmconsistent.load(file)(wide, threshold=0) for file in (checkpoint.path, tmp_path / "vit.onnx"))
+    assert len(expected.scores) > 5
+    assert found.scores == pytest.approx(expected.scores, abs=1e-5)
+
+
 def test_a_users_detector_joins_the_teachers_and_is_delivered(scenes, detection_run, tmp_path):
     own = plain(read_config(detection_run / "config.py").model.detector)
     settings = {"model": own, "optim_wrapper": {"optimizer": {"type": "AdamW", "lr": 1e-3}}}
@@ -263,3 +274,7 @@ def test_class_folders_go_from_fit_to_predict_to_onnx(tmp_path):
     expected = mmconsistent.load(run)(image)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     assert [probabilities[classes.index(name)] for name in expected.names] == pytest.approx(expected.scores, abs=1e-4)
+    own, exported = (mmconsistent.load(file, flips=True)(labels.paths[0]) for file in (run, tmp_path / "model.onnx"))
+    assert exported.to_table() == [pytest.approx(row, abs=1e-4) for row in own.to_table()]
+    own, exported = (mmconsistent.test(file, tmp_path / "data") for file in (run, tmp_path / "model.onnx"))
+    assert exported["confusion_matrix"] == own["confusion_matrix"]

@@ -48,6 +48,8 @@ class DetectorGraph(nn.Module):
         "anchor_logits": {0: "batch", 1: "anchors"},
     }
 
+    sees_only_padded_images = True  # so a caller may pad them itself
+
     def __init__(self, detector: "Detector") -> None:
         super().__init__()
         self.detector, self.network, self.settings = detector, detector.network, detector.post_processor

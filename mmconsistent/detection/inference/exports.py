@@ -39,6 +39,7 @@ def export_onnx(checkpoint: Checkpoint, out: Path) -> str:
         "lowest_score": graph.lowest_score,
         "max_boxes": predictor.max_boxes,
         "min_box_side": detector.min_box_side,
+        "size_divisor": form.size_divisor if graph.sees_only_padded_images else 1,
         "pad_colour": pad_colour[::-1] if form.bgr else pad_colour,
     }
     done = write_onnx(graph, graph.OUTPUT_AXES, framing.image_size, facts, out, graph.comparable)

@@ -46,6 +46,8 @@ class Raw(NamedTuple):
 
 
 class StockGraph(DetectorGraph):
+    sees_only_padded_images = False  # it cuts boxes to the image before NMS
+
     def __init__(self, detector: "Detector") -> None:
         super().__init__(detector)
         self.route = _find_route(detector)
