@@ -36,7 +36,7 @@ def evaluate_answers(
         seen: (N,) whether the model was trained on the image, where that is known.
     """
     others = np.flatnonzero(match.set_labels < 0)  # they get labels after the set's own
-    classes, labels = [*samples.classes, *(model_classes[label] for label in others)], match.set_labels.copy()
+    classes, labels = [*samples.classes, *(model_classes[label] for label in others.tolist())], match.set_labels.copy()
     labels[others] = np.arange(len(samples.classes), len(classes))
     predicted = labels[answers]
     confusion = confusion_matrix(samples.labels, predicted, len(classes))
