@@ -28,7 +28,7 @@ part() {
     shift 2
     timeout "$limit" "$python" "$@" 2>&1 | tee "$out/$name.log" || { echo "$name failed or ran out of time"; failed=1; }
 }
-part tests 200 -m pytest --quiet --numprocesses 6 -k 'test_gpu or every_recipe or every_config or every_detection_config' \
-    tests/test_gpu.py tests/*/test_recipes.py
+recipes='every_recipe or every_config or every_detection_config or recipes_for_stock or recipe_for_gpus'
+part tests 200 -m pytest --quiet --numprocesses 6 -k "test_gpu or $recipes" tests/test_gpu.py tests/*/test_recipes.py
 part speed 220 -m benchmarks.speed --coco "$coco" --out "$out/speed.json" --only step loading --steps 20
 exit $failed

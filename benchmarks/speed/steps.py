@@ -123,6 +123,8 @@ def measure(args: Namespace) -> dict:
             results[name] = _time(steps, warm_up, args.steps, mean_work)
     speeds = {name: result["images_a_second"] for name, result in results.items()}
     ratios = {"ours_over_stock": speeds["ours"] / speeds["stock"], "floor_over_ours": speeds["floor"] / speeds["ours"]}
+    if on_gpu:
+        ratios |= {f"ours_amp_over_{name}": speeds["ours_amp"] / speeds[name] for name in ("stock", "stock_amp")}
     return results | ratios | {"image_size": args.image_size, "steps": args.steps}
 
 
