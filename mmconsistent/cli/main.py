@@ -18,7 +18,7 @@ from mmconsistent.cli.parsing import Parser
 from mmconsistent.cli.starting import started_quickly
 from mmconsistent.errors import UserError
 
-COMMANDS = ("demo", "check", "fit", "predict", "export", "train", "test", "split", "sweep", "report")
+COMMANDS = ("demo", "check", "fit", "audit", "predict", "export", "train", "test", "split", "sweep", "report")
 _WITHOUT_A_MODEL = ("demo", "check", "split", "report")
 _ONLY_RUN_A_MODEL = ("predict", "export", "test", "audit")
 

@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="labels in any format, or a data set's folder")
     parser.add_argument("--images", metavar="DIR", help="the images of --data (default: the usual places)")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: val, else test, else everything")
-    parser.add_argument(
-        "--rename", nargs="+", type=_pair, metavar="MODEL_CLASS=SET_CLASS", help="for classes whose names differ"
-    )
+    add_rename_option(parser)
     parser.add_argument(
         "--missing-labels", choices=("auto", "unlabeled", "background"), help="what an image without labels is"
     )
@@ -42,8 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if unfit := [name for name in (_DATA_OPTIONS if has_config else _CONFIG_OPTIONS) if getattr(args, name)]:
         option, other = unfit[0].replace("_", "-"), "without" if has_config else "with"
         raise UserError(f"--{option} goes {other} a config. The two forms are {_FORMS}.")
-    if len(rename := dict(args.rename or ())) < len(set(args.rename or ())):
-        raise UserError("--rename gives one of the model's classes two names.")
+    rename = renamed_classes(args)
 
     with _stdout_to_stderr():
         from mmconsistent.workflows.testing import evaluate, is_first_rank, test
@@ -63,6 +60,18 @@ def run(args: argparse.Namespace) -> int:
         is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
         print(json.dumps(results, indent=2, ensure_ascii=not is_unicode))
     return 0
+
+
+def add_rename_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rename", nargs="+", type=_pair, metavar="MODEL_CLASS=SET_CLASS", help="for classes whose names differ"
+    )
+
+
+def renamed_classes(args: argparse.Namespace) -> dict[str, str]:
+    if len(rename := dict(args.rename or ())) < len(set(args.rename or ())):
+        raise UserError("--rename gives one of the model's classes two names.")
+    return rename
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""How many planted faults `audit` puts near the top of its list."""

@@ -1,0 +1,1 @@
+"""Finding the likely faults among a set's labels."""
