@@ -189,8 +189,11 @@ def _second_opinion(truth: DetectionSet, places: Places, frozen: FrozenFeatures)
 
 def _crops(truth: DetectionSet, places: Places, index: int) -> torch.Tensor:
     """uint8 (K, 3, S, S): an image's places with a quarter of their sides around them, stretched to squares."""
-    picture, crops = Image.fromarray(read_image(truth.paths[index], pixel_range=truth.pixel_range)), []
-    for box in places.boxes[slice(*np.searchsorted(places.owners, [index, index + 1]))]:
+    boxes, size = places.boxes[slice(*np.searchsorted(places.owners, [index, index + 1]))], truth.sizes[index]
+    needed = size.max() * min(1, CROP_SIDE / (boxes[:, 2:] - boxes[:, :2]).min())
+    picture = Image.fromarray(read_image(truth.paths[index], min_long_side=int(needed), pixel_range=truth.pixel_range))
+    crops = []
+    for box in boxes * np.tile(picture.size / size, 2):
         window = box + np.tile(box[2:] - box[:2], 2) * [-0.25, -0.25, 0.25, 0.25]
         whole = np.r_[np.floor(window[:2]), np.ceil(window[2:])]  # `crop` pads, but only by whole pixels
         exact = tuple((window - np.tile(whole[:2], 2)).tolist())

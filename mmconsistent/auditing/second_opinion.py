@@ -83,7 +83,7 @@ def out_of_fold(
 def class_doubts(
     by_model: np.ndarray, by_second: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From two witnesses' (N, C) probabilities: the likeliest other class, and each one's log odds against the label."""
+    """From two witnesses' (N, C) probabilities: the likeliest other class, and their log odds against the label."""
     is_label = labels[:, None] == np.arange(by_model.shape[1])
     model, second = (np.where(is_label, -1, np.nan_to_num(own)) for own in (by_model, by_second))
 
