@@ -11,6 +11,7 @@ from mmconsistent.errors import UserError
 
 if TYPE_CHECKING:
     from mmconsistent.inference.prediction import Prediction
+    from mmconsistent.workflows.auditing import audit
     from mmconsistent.workflows.exporting import export
     from mmconsistent.workflows.fitting import fit
     from mmconsistent.workflows.models import Model
@@ -18,12 +19,13 @@ if TYPE_CHECKING:
     from mmconsistent.workflows.predicting import predict
     from mmconsistent.workflows.testing import test
 
-__all__ = ["Model", "Prediction", "UserError", "export", "fit", "load", "predict", "test"]
+__all__ = ["Model", "Prediction", "UserError", "audit", "export", "fit", "load", "predict", "test"]
 __version__ = "0.4.0"
 
 _MODULE_OF = {
     "Model": "workflows.models",
     "Prediction": "inference.prediction",
+    "audit": "workflows.auditing",
     "export": "workflows.exporting",
     "fit": "workflows.fitting",
     "load": "workflows.opening",
