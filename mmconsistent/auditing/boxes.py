@@ -121,10 +121,15 @@ def weigh_boxes(
         label = "" if problem == MISSED else truth.classes[places.labels[row]]
         return Finding(truth.paths[places.owners[row]], problem, 0.0, (x1, y1, x2, y2), label, suggestion)
 
+    is_empty = states[:, IS_EMPTY] > 0.5  # then no class is right
+    guesses = np.where(np.isnan(classes).any(axis=1), places.labels, classes.argmax(axis=1))
     return [
         *(suspect(row, LOOSE if loose else SPURIOUS) for row, loose in zip(labelled, is_loose, strict=True)),
-        *(suspect(row, WRONG_CLASS, truth.classes[rival]) for row, rival in zip(labelled, rivals, strict=True)),
-        *(suspect(row, MISSED, truth.classes[places.labels[row]]) for row in missed),
+        *(
+            suspect(row, SPURIOUS) if is_empty[row] else suspect(row, WRONG_CLASS, truth.classes[rival])
+            for row, rival in zip(labelled, rivals, strict=True)
+        ),
+        *(suspect(row, MISSED, truth.classes[guesses[row]]) for row in missed),
     ], doubts
 
 

@@ -52,6 +52,6 @@ def _picture(finding: Finding, labelled: LabelledSet, index: int) -> Image.Image
     window = (*corner, *np.minimum(corner + sides, whole.size))
     picture = whole.resize(tuple(np.ceil(sides * scale).astype(int).tolist()), box=window)
     draw = ImageDraw.Draw(picture)
-    for own, colour, width in (*((one, "#30e060", 1) for one in labelled.boxes[labelled.span(index)]), (box, "red", 3)):
+    for own, colour, width in (*((one, "#30e060", 2) for one in labelled.boxes[labelled.span(index)]), (box, "red", 3)):
         draw.rectangle(((own - np.tile(corner, 2)) * scale).tolist(), outline=colour, width=width)
     return ImageOps.pad(picture, (SIDE, SIDE), color="#eeeeee")

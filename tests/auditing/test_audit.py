@@ -116,3 +116,18 @@ def test_a_classifiers_wrong_label_comes_first_and_names_stay_text(small_backbon
     image, problem, *_, label, suggestion = (tmp_path / "audit.csv").read_text().splitlines()[1].split(",")
     assert (image, problem, label, suggestion) == ("data/<script>/odd.png", "wrong class", "<script>", "'=red")
     assert "<script>" not in result.page.read_text()
+
+
+def test_sets_too_small_for_a_second_opinion_crowds_and_unknown_classes(squares):
+    labelled, true, _ = squares
+    few = labelled.subset([0, 1])  # the first lacks its red box, and the second calls it blue
+    few.crowd[-1] = True
+    rows = true[:4][true[:4, 6] == 0]  # the model knows red alone
+    doubted = weigh_boxes(few, rows, np.array([0.5, np.nan]), np.ones(2, bool), colours_of_cells)
+    evidence = Evidence(*doubted, ["blue"])
+    findings = ranked(evidence.findings(evidence.doubts.scores()))
+    assert {(finding.problem, finding.suggestion) for finding in findings} >= {("missed object", "red")}
+    assert tuple(few.boxes[-1]) not in {finding.box for finding in evidence.suspects}
+    lacking, unchecked = evidence.notes()
+    assert "lacks 'blue'" in lacking
+    assert "too few examples" in unchecked
