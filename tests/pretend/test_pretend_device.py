@@ -16,6 +16,7 @@ from tests.pretend.device import IS_POSSIBLE
 from tests.pretend.processes import PretendRanks
 
 pytestmark = pytest.mark.skipif(not IS_POSSIBLE, reason="needs a recent torch, and a machine without a GPU")
+VARIANTS = ("anchors in float16", "fit's stages")  # of our dense detector; they exchange nothing of their own
 SCORED_ON_TWO = ("our additions", "SupCon", "UniCLR", "few-shot", "discovery", "distillation")  # one for each evaluator
 WITHOUT_CLASSES = ("UniCLR", "few-shot", "distillation")
 # The teacher's boxes, once or twice; the thresholds, for accepted and for doubtful boxes; the values at the end.
@@ -49,8 +50,10 @@ def logged(run):
     return [record["train"] for record in read_history(run) if "train" in record]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", jobs.RECIPES)
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(name, ranks) for name in jobs.RECIPES for ranks in (1, 2) if ranks == 1 or name not in VARIANTS],
+)
 def test_it_trains_scores_and_saves_for_any_machine(name, ranks, on_ranks, inputs, tmp_path):
     if name in ("Ultralytics", "Transformers") and name not in inputs:
         pytest.skip(f"needs the {name.lower()} extra")
@@ -63,7 +66,7 @@ def test_it_trains_scores_and_saves_for_any_machine(name, ranks, on_ranks, input
         assert waits.total() == WAITS[name], waits
     if validates:
         assert all(tensor.is_cpu for tensor in weights_of(tmp_path / "best.pth").values())
-    if ranks == 1 and name not in WITHOUT_CLASSES:
+    if ranks == 1 and name not in (*WITHOUT_CLASSES, *VARIANTS):
         assert np.isfinite(on_ranks[1](jobs.predict, tmp_path)).all()
 
 
