@@ -51,7 +51,7 @@ def train_head(parts: Sequence[tuple[Samples, int]], class_count: int, seed: int
         features, labels = zip(*(part.subset(sampler.batch(step)) for part, sampler in samplers), strict=True)
         loss = F.cross_entropy(head(torch.cat(features)), torch.from_numpy(np.concatenate(labels)))
         loss.backward()
-        updater.update(updater.peak_lr * schedule.factor(step, steps), loss.item())
+        updater.update(updater.peak_lr * schedule.factor(step, steps), updater.exchange_gradients().item())
     return head.eval()
 
 
