@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         return _refuse(str(error))
     except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "mmengine"):
+            return _refuse(f"Without {error.name}, only exported files run. For the rest, install with `pip install .`")
         if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
             raise
         return _refuse(f"OpenCV needs a system library ({error}). On Debian or Ubuntu: apt install libgl1 libglib2.0-0")

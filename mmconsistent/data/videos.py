@@ -18,7 +18,7 @@ _TRANSPORT_PACKETS = (188, 192, 204)  # bytes
 _WITHOUT_INDEX = ("matroska,webm", "asf")  # they state no number of frames, and their faults show only in the log
 _DEEP_GREY = ("gray10le", "gray12le", "gray16le", "gray16be")
 _USUAL_RATE = Fraction(25)  # frames a second, where a video states none
-_MILLISECOND = Fraction(1, 1000)
+_TICK = Fraction(1, 60000)  # of a second. At the usual rates, a frame lasts a whole number of them
 
 
 class Frame(NamedTuple):
@@ -51,7 +51,7 @@ class Video:
                     is_deep = frame.format.name in _DEEP_GREY
                     pixels = frame.to_ndarray() if is_deep else frame.to_ndarray(format="rgb24")
                     seconds = float(number / self.rate) if frame.pts is None else reading.seconds
-                    yield Frame(number, round(seconds, 3), np.rot90(pixels, round(frame.rotation / 90)))
+                    yield Frame(number, round(seconds, 6), np.rot90(pixels, round(frame.rotation / 90)))
         if not reading.readable:
             raise _no_frame(self.path, "")
         if reading.first_fault is not None:
@@ -103,12 +103,12 @@ def video_written(path: Path, rate: Fraction) -> Iterator[Callable[[Image.Image,
         if latest < 0:
             stream.width, stream.height = (side + side % 2 for side in picture.size)  # H.264 needs even sides
         frame = av.VideoFrame.from_image(picture)
-        frame.time_base, frame.pts = _MILLISECOND, (latest := max(latest + 1, round(1000 * seconds)))
+        frame.time_base, frame.pts = _TICK, (latest := max(latest + 1, round(seconds / _TICK)))
         container.mux(stream.encode(frame))
 
     with written_atomically(path) as file, av.open(file, "w", format="mp4") as container:
         codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
-        stream: Any = container.add_stream(codec, rate.limit_denominator(1001), options, time_base=_MILLISECOND)
+        stream: Any = container.add_stream(codec, rate.limit_denominator(1001), options, time_base=_TICK)
         stream.pix_fmt = "yuv420p"
         yield add
         container.mux(stream.encode())
