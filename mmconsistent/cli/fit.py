@@ -1,9 +1,11 @@
 """Check your data, write a config for it, and train it."""
 
 import argparse
+from pathlib import Path
 
 from mmconsistent.cli.check import add_missing_labels
 from mmconsistent.cli.options import TRAIN_OPTIONS, add_train_options, chosen
+from mmconsistent.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    _refuse_at_once(args)
+
     from mmconsistent.engine.distributed import leave_job
     from mmconsistent.reports.summary import summary
     from mmconsistent.workflows.fitting import fit
@@ -56,3 +60,13 @@ def run(args: argparse.Namespace) -> int:
     print("", *summary(metrics), metrics["data"], sep="\n")
     print(f"Model: {args.work_dir}/best.pth\nReport: {args.work_dir}/report.html")
     return 0
+
+
+def _refuse_at_once(args: argparse.Namespace) -> None:
+    """The commonest mistakes, before the seconds that importing torch takes."""
+    from mmconsistent.engine.run_contents import refuse_used
+
+    refuse_used(Path(args.work_dir).absolute(), args.resume)
+    for name in () if args.resume else (*args.labeled, *(args.val or ()), *(args.unlabeled or ())):
+        if not (path := Path(args.data_root or "", name)).exists():
+            raise UserError(f"{path}: no such file or folder.")

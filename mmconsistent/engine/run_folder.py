@@ -19,6 +19,7 @@ from mmconsistent.engine.checkpoint import (
 )
 from mmconsistent.engine.distributed import gather_lists
 from mmconsistent.engine.folder_lock import folder_lock
+from mmconsistent.engine.run_contents import refuse_used, step_files
 from mmconsistent.errors import UserError
 from mmconsistent.reports.run_files import HISTORY_FILE, METRICS_FILE, read_history
 
@@ -32,17 +33,7 @@ class RunFolder:
         self._lock: Any = None
 
     def check_free(self, resume: bool) -> None:
-        """Refuse a folder in which training would overwrite something."""
-        finished = (self.path / METRICS_FILE).exists()
-        if resume and finished and not self.checkpoints():
-            problem = "holds a finished run with no step_*.pth to resume from. Choose"
-        elif not resume and (finished or self.best.exists() or self.checkpoints()):
-            problem = "already holds a run. Add --resume to continue it, or choose"
-        elif (self.path / "config.py").exists() and not (self.path / HISTORY_FILE).exists():
-            problem = "holds a config.py that the run's own would overwrite. Rename it, or choose"
-        else:
-            return
-        raise UserError(f"{self.path} {problem} another --work-dir.")
+        refuse_used(self.path, resume)
 
     def claim(self, resume: bool) -> None:
         """Take the folder for this process, until ``release`` or the process's end."""
@@ -73,9 +64,7 @@ class RunFolder:
             self._lock.release()
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
-        numbered = [path for path in self.path.glob("step_*.pth") if path.stem[5:].isdigit()]
-        return sorted(numbered, key=lambda path: -int(path.stem[5:]))
+        return step_files(self.path)
 
     def latest_checkpoint(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole; None if the run has saved none yet."""

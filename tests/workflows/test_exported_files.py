@@ -83,6 +83,8 @@ def test_the_commands_run_it_and_refuse_mistakes_without_torch(tiled, photos, ow
             ["predict", run, "absent", "--out", "a.json"],
             ["predict", "absent", photos, "--out", "a.json"],
             ["test", run, "--data", labels, "--out", out],
+            ["fit", "detection", "--labeled", labels, "--work-dir", run],
+            ["fit", "detection", "--labeled", "absent", "--work-dir", out + "_run"],
             ["export", run, "--format", "onnx", "--out", model],
             ["export", model, "--format", "onnx", "--out", "a.onnx"],
         ):
