@@ -33,7 +33,7 @@ def _both_scores(train: Samples, scored: Samples, count: int, draw: int) -> tupl
     labeled, pool = train.subset(chosen), train.features[np.setdiff1d(np.arange(len(train.labels)), chosen)]
     guessed = pseudo_labels(labeled.features.numpy(), labeled.labels, pool.numpy())
     batch_size = RECIPE.batches.batch_size
-    taught = Samples(pool, guessed).subset(guessed >= 0), unlabeled_in_a_step(batch_size, len(chosen), len(pool))
+    taught = Samples(pool, guessed).subset(guessed >= 0), unlabeled_in_a_step(batch_size, labeled.labels, len(pool))
     alone, both = (train_head([(labeled, batch_size), *more], classes, draw) for more in ([], [taught]))
     return macro_f1(alone, scored), macro_f1(both, scored)
 

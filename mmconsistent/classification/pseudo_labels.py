@@ -9,7 +9,8 @@ from scipy.special import softmax
 from mmconsistent.classification.inference import unit_rows
 
 ROUNDS = (0.1, 0.2, 0.3, 0.5, 0.7, 0.9)  # the share of each class that is trusted, round by round
-LEAST_LABELED_WEIGHT = 0.3  # of the trusted pseudo labels' weight, however few the true labels are
+FEW_LABELS = 10  # a class; the next two constants are for this many or fewer
+LEAST_LABELED_WEIGHT = 0.3  # of the trusted pseudo labels' weight
 RIDGE = 0.003
 SHARPNESS = 10.0  # turns least-squares scores, which lie near 0 to 1, into logits
 
@@ -35,16 +36,21 @@ def pseudo_labels(
     """
     classes, known = np.unique(labels, return_inverse=True)
     views = _views(np.concatenate([labeled, pool]), teachers, len(classes))
-    guessed = np.full(len(pool), -1)
+    guessed, plenty = np.full(len(pool), -1), label_plenty(labels)
     for share in ROUNDS:
-        labeled_weight = max(1.0, LEAST_LABELED_WEIGHT * (guessed >= 0).sum() / len(known))
+        labeled_weight = max(1.0, plenty * LEAST_LABELED_WEIGHT * (guessed >= 0).sum() / len(known))
         weights = np.concatenate([np.full(len(known), labeled_weight), guessed >= 0])
         targets = np.concatenate([known, guessed.clip(min=0)])
-        answers = [_least_squares(view, targets, weights)[len(known) :] for view in views]
+        answers = [_least_squares(view, targets, weights, RIDGE / plenty)[len(known) :] for view in views]
         probabilities = np.mean(answers, axis=0)
         guessed = probabilities.argmax(axis=1)
         guessed[probabilities.max(axis=1) < class_thresholds(probabilities, share)[guessed]] = -1
     return np.where(guessed >= 0, classes[guessed], -1)
+
+
+def label_plenty(labels: np.ndarray) -> float:
+    """How many times ``FEW_LABELS`` the mean class has, from 1 up. The more labels, the less guesses may count."""
+    return max(1.0, len(labels) / len(np.unique(labels)) / FEW_LABELS)
 
 
 def class_thresholds(probabilities: np.ndarray, share: float) -> np.ndarray:
@@ -71,11 +77,11 @@ def _views(features: np.ndarray, teachers: Sequence[Teacher], class_count: int) 
     ]
 
 
-def _least_squares(view: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _least_squares(view: np.ndarray, targets: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
     """(rows, C) probabilities from ridge regression on one-hot targets, in which every class weighs the same."""
     from sklearn.linear_model import Ridge
 
     used, totals = weights > 0, np.bincount(targets, weights)
     balanced = (weights / totals[targets] / len(totals))[used]
-    ridge = Ridge(RIDGE).fit(view[used], np.eye(len(totals), dtype=view.dtype)[targets[used]], balanced)
+    ridge = Ridge(penalty).fit(view[used], np.eye(len(totals), dtype=view.dtype)[targets[used]], balanced)
     return softmax(SHARPNESS * ridge.predict(view), axis=1)

@@ -9,6 +9,7 @@ from mmengine.config import Config
 
 from mmconsistent.backbones import backbone_settings
 from mmconsistent.backbones.creation import is_plain_vit
+from mmconsistent.classification.pseudo_labels import label_plenty
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.errors import UserError
@@ -16,7 +17,7 @@ from mmconsistent.workflows.planning import PLANS, Plan
 
 FINE_TUNING = {"tiny": Plan("cassava_supcon_tiny", 5, 100, 600), "base": Plan("cassava_supcon", 20, 300, 20_000)}
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
-MOST_UNLABELED = 3  # in a step, for each labelled image
+MOST_UNLABELED = 3  # in a step, for each labelled image, where the labels are few
 
 
 def choose_plan(size: str, earlier: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Plan:
@@ -50,15 +51,15 @@ def adjust_classification(recipe: Config, size: str, earlier: Mapping[str, Any] 
         scale_sizes(recipe, earlier["data"]["image_size"])
 
 
-def unlabeled_in_a_step(batch_size: int, labeled: int, unlabeled: int) -> int:
-    """Every image counts the same, but a few labels are not drowned."""
-    return math.ceil(batch_size * min(MOST_UNLABELED, unlabeled / labeled))
+def unlabeled_in_a_step(batch_size: int, labels: np.ndarray, unlabeled: int) -> int:
+    """An unlabelled image never counts more than a labelled one, and all of them count less as the labels grow."""
+    return math.ceil(batch_size * min(MOST_UNLABELED / label_plenty(labels), unlabeled / len(labels)))
 
 
 def _adjust_distilling(recipe: Config, plan: Plan) -> None:
     data: Any = training_data(recipe)
     labeled, unlabeled = len(data.train_set), len(data.unlabeled_paths)
-    recipe.batches.unlabeled = unlabeled_in_a_step(recipe.batches.batch_size, labeled, unlabeled)
+    recipe.batches.unlabeled = unlabeled_in_a_step(recipe.batches.batch_size, data.train_set.labels, unlabeled)
     recipe.stages.fast.steps = plan.steps(labeled + unlabeled, recipe.stages.fast.batches.batch_size)
 
 

@@ -18,6 +18,7 @@ from mmconsistent.workflows import fitting
 from mmconsistent.workflows.comparison_classification import score_difference
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import plan
+from mmconsistent.workflows.planning_classification import unlabeled_in_a_step
 from tests.classification.leaves import assert_same_weights, write_folders
 
 VIT = {"type": "TimmBackbone", "name": "test_vit", "weights": None}
@@ -120,6 +121,11 @@ def test_pseudo_labels_beat_the_nearest_labelled_image():
     nearest = truth[np.linalg.norm(features[3:, None] - features[:3], axis=2).argmin(axis=1)]
     assert (guessed >= 0).mean() == pytest.approx(0.9, abs=0.02)
     assert (guessed != truth[3:])[guessed >= 0].mean() < (nearest != truth[3:]).mean() / 2
+
+
+@pytest.mark.parametrize(("per_class", "pool", "expected"), [(10, 5000, 300), (50, 5000, 60), (10, 10, 50), (10, 0, 0)])
+def test_pseudo_labels_give_way_as_the_labels_grow(per_class, pool, expected):
+    assert unlabeled_in_a_step(100, np.arange(2 * per_class) % 2, pool) == expected
 
 
 def test_the_interval_of_a_difference_is_paired():
