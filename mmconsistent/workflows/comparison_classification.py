@@ -64,7 +64,7 @@ def score_difference(score: str, labels: np.ndarray, first: np.ndarray, second: 
     if len(labels) < 2:
         return Difference(value, None)
     margin = jackknife_margin([without(block) for block in np.unique(blocks)])
-    return Difference(value, (value - margin, value + margin))
+    return Difference(value, (max(value - margin, -1.0), min(value + margin, 1.0)))
 
 
 def _answers(checkpoint: Checkpoint, data: Any) -> np.ndarray:

@@ -91,6 +91,7 @@ def test_a_users_own_network_is_fine_tuned_unless_it_can_take_dinov2s_place(fitt
     assert "supcon" in small.stages
     swapped = load_recipe(plan("base", data, {"backbone": "test_vit"}), backbone="test_vit")
     assert (swapped.model.backbone.name, swapped.model.fast) == ("test_vit", read_config("classifier_base").model.fast)
+    assert plan("tiny", data, {}, "cassava_vit_tiny").stages.finetune.epochs == 100  # of one step each
     with pytest.raises(UserError, match="--unlabeled needs the default recipe"):
         plan("tiny", data._replace(unlabeled=[root / "photos"]), {"backbone": "resnet18"})
 
