@@ -9,16 +9,17 @@ finished row is added to WORK_DIR/results.json, and the same command again conti
 import argparse
 import json
 import shutil
+from collections.abc import Iterator
 from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist
 
 import mmconsistent
 from benchmarks.accuracy.folds import write_fold
 from mmconsistent.backbones import FrozenBackbones
-from mmconsistent.data.choosing import by_worth, sketch
+from mmconsistent.data.choosing import LEAST_DOUBT, by_worth, sketch
 from mmconsistent.data.writers import write_json
 from mmconsistent.detection import DetectionData
 from mmconsistent.engine.config import read_config
@@ -27,7 +28,7 @@ from mmconsistent.recipes import load_recipe
 
 PERCENT, IMAGE_SIZE = 5, 256
 FIRST_STEPS, FURTHER_STEPS = 300, 200
-WAYS = ("select", "chance", "uncertain", "chance again")
+WAYS = ("select", "chance", "spread")
 
 
 def train(fold: Path, name: str, labels: list[str], steps: int, init: Path | None = None) -> dict[str, float]:
@@ -47,6 +48,15 @@ def train(fold: Path, name: str, labels: list[str], steps: int, init: Path | Non
     return {"images": len(labeled), "boxes": len(labeled.boxes), "mAP": runner.evaluation.scores["mAP"]}
 
 
+def spread(doubts: np.ndarray, sketches: np.ndarray, labelled: np.ndarray, found: np.ndarray) -> Iterator[int]:
+    """A rival: the doubt, times the whole distance, times how rare the (N, C) classes found are among those chosen."""
+    gaps, chosen, objects = cdist(sketches, labelled).min(axis=1), np.ones(found.shape[1]), found.sum(axis=1)
+    while True:
+        rarity = np.where(objects > 0, found @ np.sqrt(chosen.mean() / chosen) / objects.clip(min=1), 1)
+        yield (best := int(((doubts + LEAST_DOUBT) * gaps * rarity).argmax()))
+        gaps, chosen = np.minimum(gaps, cdist(sketches, sketches[[best]])[:, 0]), chosen + found[best]
+
+
 def choices(fold: Path, count: int) -> dict[str, list[str]]:
     """The names of the images that each way chooses. It sees none of their labels."""
     model = mmconsistent.load(fold / "start")
@@ -55,13 +65,12 @@ def choices(fold: Path, count: int) -> dict[str, list[str]]:
             module.store_maps()
     predictions = mmconsistent.predict(model, fold / "unlabeled")
     paths, doubts = [one.path for one in predictions], np.array([one.uncertainty for one in predictions])
-    found = csr_array([[one.names.count(name) for name in model.classes] for one in predictions])
+    found = np.array([[one.names.count(name) for name in model.classes] for one in predictions])
     sketches = sketch(paths)[1], sketch(sorted(map(str, (fold / "labeled").iterdir())))[1]
     orders = {
-        "select": by_worth(doubts, *sketches, found),
-        "uncertain": np.argsort(-doubts, kind="stable"),
+        "select": by_worth(doubts, *sketches),
         "chance": np.random.default_rng(1).permutation(len(paths)),
-        "chance again": np.random.default_rng(2).permutation(len(paths)),
+        "spread": spread(doubts, *sketches, found),
     }
     return {way: [Path(paths[row]).name for row in islice(order, count)] for way, order in orders.items()}
 

@@ -1,16 +1,13 @@
 """``predict --select``: choosing the images to label next, and writing them for a labelling tool."""
 
 import shutil
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from mmconsistent.data.choosing import by_worth, sketch
 from mmconsistent.data.duplicates import find_copies
@@ -150,24 +147,12 @@ def _choose(
     fill_journal(journal, model, pool, Path(), None, batch_size)
     sketches, pool = sketches[np.flatnonzero(is_open)[journal.done]], pool.subset(journal.done)
 
-    doubts, found = _doubts_and_objects(journal, model.classes)
-    order = by_worth(doubts, sketches, known_sketches[known > 0], found)
+    doubts = np.fromiter((prediction.uncertainty for prediction in journal), np.float64)
+    order = by_worth(doubts, sketches, known_sketches[known > 0])
     chosen, copies = _without_copies(order, pool, labelled.paths, count)
     wanted = set(chosen)
     predictions = {row: _as_suggestion(one) for row, one in enumerate(journal) if row in wanted}
     return [predictions[row] for row in chosen], int((~is_open).sum()) + copies
-
-
-def _doubts_and_objects(predictions: Iterable[Prediction], classes: Sequence[str]) -> tuple[np.ndarray, csr_array]:
-    label_of = {name: label for label, name in enumerate(classes)}
-    doubts, labels, counts, ends = array("d"), array("i"), array("i"), array("q", [0])
-    for suggestion in map(_as_suggestion, predictions):
-        doubts.append(suggestion.uncertainty)
-        for name, objects in Counter(suggestion.names).items():
-            labels.append(label_of[name])
-            counts.append(objects)
-        ends.append(len(labels))
-    return np.array(doubts), csr_array((counts, labels, ends), (len(doubts), len(classes)))
 
 
 def _without_copies(order: Iterator[int], pool: PathList, labelled: PathList, count: int) -> tuple[list[int], int]:

@@ -2,31 +2,23 @@ from itertools import islice
 
 import numpy as np
 from PIL import Image
-from scipy.sparse import csr_array
 
 from mmconsistent.data.choosing import by_worth, sketch
 from tests.data.footage import landscape, saved, with_objects
 
 
-def first(count, doubts, sketches, labelled=None, classes=None):
+def first(count, doubts, sketches, labelled=None):
     sketches = np.array(sketches, np.float32)
-    found = csr_array(np.zeros((len(doubts), 2)) if classes is None else np.eye(2)[classes])
     labelled = sketches[:0] if labelled is None else np.array(labelled, np.float32)
-    return list(islice(by_worth(np.array(doubts), sketches, labelled, found), count))
+    return list(islice(by_worth(np.array(doubts), sketches, labelled), count))
 
 
-def test_among_equally_unlike_images_the_doubt_decides():
-    assert first(9, [0.2, 0.9, 0.0, 0.5], np.eye(4)) == [1, 3, 0, 2]
+def test_among_unlike_images_the_doubt_alone_decides():
+    assert first(9, [0.2, 0.9, 0.0, 0.5], [[0], [200], [9000], [400]]) == [1, 3, 0, 2]
 
 
 def test_an_image_like_a_labelled_or_a_chosen_one_waits():
-    assert first(4, [1.0, 0.9, 0.8, 0.3], [[0.1], [5], [5.1], [-5]], labelled=[[0]]) == [1, 3, 0, 2]
-
-
-def test_a_class_that_is_not_chosen_yet_comes_forward():
-    doubts = [0.9, 0.8, 0.8, 0.6]
-    assert first(2, doubts, np.eye(4)) == [0, 1]
-    assert first(2, doubts, np.eye(4), classes=[0, 0, 0, 1]) == [0, 3]
+    assert first(4, [1.0, 0.9, 0.8, 0.3], [[10], [500], [510], [-500]], labelled=[[0]]) == [1, 3, 0, 2]
 
 
 def test_each_still_of_a_noisy_fixed_camera_is_chosen_once(tmp_path):
