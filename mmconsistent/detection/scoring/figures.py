@@ -17,7 +17,7 @@ from mmconsistent.reports.pictures import as_picture, new_figure, plot_label
 
 PICTURES = 6
 SIDE = 384
-CAPTIONED_BOXES = 8  # on a fuller picture, only the first box of each class has a caption
+CAPTIONED_BOXES = 4  # on a fuller picture, only the first box of each class has a caption
 NAMED_CURVES = 10
 
 
