@@ -116,10 +116,10 @@ def weigh_boxes(
         is_seen=is_seen[places.owners[np.r_[labelled, labelled, missed]]],
     )
 
-    def suspect(row: int, problem: str, suggestion: str = "") -> Finding:
+    def suspect(row: np.integer, problem: str, suggestion: str = "") -> Finding:
         x1, y1, x2, y2 = places.boxes[row].round(1).tolist()
         label = "" if problem == MISSED else truth.classes[places.labels[row]]
-        return Finding(truth.paths[places.owners[row]], problem, 0.0, (x1, y1, x2, y2), label, suggestion)
+        return Finding(truth.paths[int(places.owners[row])], problem, 0.0, (x1, y1, x2, y2), label, suggestion)
 
     is_empty = states[:, IS_EMPTY] > 0.5  # then no class is right
     guesses = np.where(np.isnan(classes).any(axis=1), places.labels, classes.argmax(axis=1))
@@ -202,7 +202,7 @@ def _crops(truth: DetectionSet, places: Places, index: int) -> torch.Tensor:
         window = box + np.tile(box[2:] - box[:2], 2) * [-0.25, -0.25, 0.25, 0.25]
         whole = np.r_[np.floor(window[:2]), np.ceil(window[2:])]  # `crop` pads, but only by whole pixels
         exact = tuple((window - np.tile(whole[:2], 2)).tolist())
-        crops.append(picture.crop(tuple(whole.tolist())).resize((CROP_SIDE, CROP_SIDE), box=exact))
+        crops.append(np.asarray(picture.crop(tuple(whole.tolist())).resize((CROP_SIDE, CROP_SIDE), box=exact)))
     return torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
 
 

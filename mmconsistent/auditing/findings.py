@@ -71,7 +71,7 @@ class Evidence(NamedTuple):
             )
         if unchecked := int((np.isnan(second) & is_seen & np.isfinite(prior)).sum()):
             notes.append(
-                f"For {unchecked:,} of the {len(self.suspects):,} questions asked, the other images have too few "
-                "examples for a second opinion. The model may have trained on those, so a low score says little."
+                f"There are too few examples for a second opinion in {unchecked:,} of the {len(self.suspects):,} "
+                "checks. The model may have trained on those labels, so a low score says little there."
             )
         return notes
