@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from mmconsistent.detection import DetectionBatches, DetectionData
-from mmconsistent.detection.data.step_sizes import STRATA, short_side_at
+from mmconsistent.detection.data.step_sizes import STRATA, short_side_at, size_shares
 from mmconsistent.detection.data.views import ViewRecipe
 from mmconsistent.detection.detectors.kinds import build_detector
 from mmconsistent.engine.checkpoint import load_checkpoint
@@ -46,8 +46,9 @@ def test_all_ranks_get_one_of_a_few_shapes(shapes):
     for step in range(1000, 1024):
         parts = [source.load(step, part, 2) for part in range(2)]
         for branch in BRANCHES:
-            (shape,) = {detector.prepare(part[branch])[0].shape for part in parts}
-            seen[branch].add(shape)
+            own = {detector.prepare(part[branch])[0].shape for part in parts}
+            assert len(own) == 1 or branch != "unsup_student"
+            seen[branch] |= own
     assert (len(seen["sup"]), len(seen["unsup_teacher"] | seen["unsup_student"])) == (2, 5)
 
 
@@ -62,13 +63,20 @@ def test_the_labelled_views_do_not_depend_on_the_unlabelled_images(shapes):
     assert all(both.sizes_of(step, 0, 2)[0] == alone.sizes_of(step, 0, 2)[0] for step in range(50))
 
 
-def test_every_side_is_equally_likely_and_a_few_steps_span_the_range():
-    view = ViewRecipe(100, (10, 10 + 3 * STRATA - 1))
-    sides = np.array([short_side_at(view, 0, 0, step) for step in range(600 * STRATA)])
-    counts = Counter(sides.tolist())
-    assert sorted(counts) == list(range(10, 10 + 3 * STRATA))
-    assert list(counts.values()) == pytest.approx([200] * len(counts), rel=0.2)
-    assert (np.sort((sides.reshape(-1, STRATA) - 10) // 3) == np.arange(STRATA)).all()
+def test_every_side_is_equally_likely_in_each_kind_of_view():
+    view = ViewRecipe(100, (10, 21))
+    for shares in np.transpose([size_shares(0, step, 1, 4) for step in range(3600)]):
+        counts = Counter(short_side_at(view, share) for share in shares)
+        assert sorted(counts) == list(range(10, 22))
+        assert list(counts.values()) == pytest.approx([300] * 12, rel=0.2)
+
+
+def test_a_step_spans_the_labelled_and_weak_sizes_in_opposite_order_and_a_round_the_strong_ones():
+    labeled, weak, strong = np.transpose([[size_shares(0, step, own, 4) for own in range(4)] for step in range(STRATA)])
+    assert (np.arange(4) == np.sort((4 * labeled).astype(int), 0).T).all()
+    assert ((4 * labeled).astype(int) + (4 * weak).astype(int) == 3).all()
+    assert (strong == strong[0]).all()
+    assert sorted((STRATA * strong[0]).astype(int)) == list(range(STRATA))
 
 
 def test_views_whose_size_is_not_known_beforehand_get_no_canvas(shapes):

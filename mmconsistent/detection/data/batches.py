@@ -9,7 +9,7 @@ import numpy as np
 from mmconsistent.data.canvases import Canvases
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.sets import DetectionData, read_photo
-from mmconsistent.detection.data.step_sizes import choose_canvases, short_side_at
+from mmconsistent.detection.data.step_sizes import choose_canvases, short_side_at, size_shares
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.idle_settings import check_idle
@@ -41,7 +41,7 @@ class DetectionBatches(BatchSource):
         micro_batches: Forward passes that a step is split into. The paper's 8 are its 8 GPUs.
         views: ``ViewRecipe`` settings for all views. ``labeled_view``, ``weak_view`` and ``strong_view`` add to them.
         shared_size: With True, the views that share a pass draw one size, and are of a like shape, so little of it is
-            padding. With "step", those of a whole step do, so that no rank waits for another.
+            padding. With "step", a step's passes also draw together, so that they have nearly the same work.
         padded_shapes: With "step", passes are padded to one of this many shapes. None pads them as little as it can.
         labeled_views: The most different labelled views in the whole stage, though each image gets at least two.
             ``FrozenBackbones`` then computes few maps. None draws a new view every time.
@@ -148,14 +148,15 @@ class DetectionBatches(BatchSource):
     def sizes_of(self, step: int, part: int, parts: int) -> list[Size]:
         """For a micro-batch's labelled, weak and strong views."""
         views = [(pool, view) for pool, own in self._views.items() for view in own]
+        own_pass = part * self.micro_batches // parts  # ranks that split a micro-batch further take its sizes
         if self.shared_size == "step":
-            return [self._step_size(pool, view, kind, step) for kind, (pool, view) in enumerate(views)]
-        # Ranks that split a micro-batch further take its sizes.
-        rng = keyed_rng(self.seed, "sizes", step, part * self.micro_batches // parts)
+            shares = size_shares(self.seed, step, own_pass, self.micro_batches)
+            return [self._step_size(*own, share, step) for own, share in zip(views, shares, strict=True)]
+        rng = keyed_rng(self.seed, "sizes", step, own_pass)
         return [Size(view.draw_short_side(rng) if self.shared_size else None) for _, view in views]
 
-    def _step_size(self, pool: str, view: ViewRecipe, kind: int, step: int) -> Size:
-        short_side = short_side_at(view, self.seed, kind, step)
+    def _step_size(self, pool: str, view: ViewRecipe, share: float, step: int) -> Size:
+        short_side = short_side_at(view, share)
         if pool not in self._canvases:
             return Size(short_side)
         sizes = resized_sizes(self._sizes[pool][self.images_of(pool, step)], view.long_side, short_side)

@@ -1,4 +1,4 @@
-"""One size for all the views of a kind in a step, so that every rank has the same work."""
+"""Sizes that are drawn for a whole step, so that every rank has nearly the same work."""
 
 from collections.abc import Sequence
 
@@ -13,13 +13,22 @@ STRATA = 8  # steps that together span a range of sizes, as the paper's eight GP
 _SAMPLED_STEPS, _SAMPLED_SIDES = 400, 51
 
 
-def short_side_at(view: ViewRecipe, seed: int, key: int, step: int) -> int:
-    """Every side in the view's range is equally likely, and each round of steps draws once from each part of it."""
+def size_shares(seed: int, step: int, own_pass: int, passes: int) -> list[float]:
+    """Where a pass's labelled, weak and strong views lie in their ranges of sizes. Each is uniform from 0 to 1.
+
+    A step's passes span the labelled and the weak range, in opposite order, so that their work nearly evens out. The
+    strong views are most of the work, and have one size; each round of steps spans their range.
+    """
     turn, position = divmod(step, STRATA)
-    rng = keyed_rng(seed, "step sizes", key, turn)
-    share = (rng.permutation(STRATA) + rng.random(STRATA))[position] / STRATA
+    of_round, of_step = keyed_rng(seed, "strong sizes", turn), keyed_rng(seed, "step sizes", step)
+    strong = (of_round.permutation(STRATA) + of_round.random(STRATA))[position] / STRATA
+    labeled = (of_step.permutation(passes)[own_pass] + of_step.random()) / passes
+    return [labeled, 1 - labeled, strong]
+
+
+def short_side_at(view: ViewRecipe, share: float) -> int:
     least, most = view.short_side
-    return least + int(share * (most + 1 - least))
+    return min(most, least + int(share * (most + 1 - least)))
 
 
 def choose_canvases(sizes: np.ndarray, order: GroupedBatches, views: Sequence[ViewRecipe], count: int) -> Canvases:
