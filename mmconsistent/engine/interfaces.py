@@ -73,7 +73,7 @@ class ViewSupply(NamedTuple):
     """The different views that a stage can draw. Stages that give the same name draw from the same ones."""
 
     name: str
-    count: int
+    views: int
     per_step: int
 
 

@@ -97,7 +97,7 @@ def _step_seconds(stage: Stage, steps: range, cost: StageCost, seen: Counter[str
     fresh, repeated = np.array(list(cost.steps.values()))[phase].T
     if (supply := stage.source.view_supply()) is None:
         return fresh
-    unseen = supply.count - seen[supply.name] - supply.per_step * np.arange(len(steps))
+    unseen = supply.views - seen[supply.name] - supply.per_step * np.arange(len(steps))
     seen[supply.name] += supply.per_step * len(steps)
     return np.where(unseen > 0, fresh, repeated)
 

@@ -48,7 +48,7 @@ def _import_this_folder() -> None:
         importlib.import_module(f"{__package__}.{module.name}")
 
 
-def _subclasses(parent: type) -> Iterator[type[Detector]]:
+def _subclasses(parent: Any) -> Iterator[type[Detector]]:
     for child in parent.__subclasses__():
         yield from _subclasses(child)
         yield child
