@@ -310,7 +310,8 @@ class StepRunner(Runner):
         self._validation_due = saved.validation_due or (loop.is_finished and not has_best)
         self.evaluation = Evaluation(saved.scores, saved.details)
         self.best, self._earlier_seconds = saved.best if has_best else None, saved.seconds
-        self.logger.warning(f"Resuming after step {self.iter}." + "".join(f"\n  changed: {line}" for line in changes))
+        if changes or (self.folder.path / "config.py").exists():  # otherwise this is a head start from another run
+            self.logger.warning("\n  changed: ".join([f"Resuming after step {self.iter}.", *map(str, changes)]))
 
     def _note_idle_setting(self, message: str) -> None:
         if self._resumed is None:
