@@ -13,7 +13,7 @@ from mmconsistent.data.choosing import by_worth, sketch
 from mmconsistent.data.duplicates import find_copies
 from mmconsistent.data.formats.files import absolute
 from mmconsistent.data.formats.unchecked import EDITABLE
-from mmconsistent.data.images import PathList, StrPath
+from mmconsistent.data.images import PathList, StrPath, is_image_name
 from mmconsistent.data.labelling_folder import Suggestion, write_labelling_folder
 from mmconsistent.data.outputs import folder_written_atomically
 from mmconsistent.data.trained_images import TrainedImages
@@ -103,6 +103,9 @@ def select(
 
 
 def _labelled_images(models: Sequence[StrPath], exclude: Sequence[StrPath]) -> _Labelled:
+    for file in filter(Path.is_file, map(Path, exclude)):
+        if not is_image_name(file.name):
+            raise UserError(f"--exclude takes images or their folders, which {file} is not.")
     records, paths = [], [path for folder in exclude for path in list_images(absolute(folder))]
     for model in models:
         check_named(model)

@@ -66,6 +66,8 @@ def test_copies_excluded_and_broken_images_are_not_chosen(detection_run, scenes,
     assert "e.jpg" in capsys.readouterr().err
     with pytest.raises(UserError, match="has labels already"):
         select([detection_run], scenes / "val", tmp_path / "none", 5)
+    with pytest.raises(UserError, match="--exclude takes images"):
+        select([detection_run], photos, tmp_path / "none", 5, exclude=[tmp_path / "next/unchecked.json"])
 
 
 def test_a_video_gives_a_frame_of_each_still_also_after_an_interruption(detection_run, scenes, tmp_path, monkeypatch):
