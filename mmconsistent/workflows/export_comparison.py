@@ -49,7 +49,7 @@ def comparison_set(
         return None
     with suppress(UserError, OSError):  # the data is on another machine
         run_data = data_after(checkpoint, "score", {**checkpoint.meta.config["data"], "classes": original.classes})
-        val = getattr(run_data, "val", None)
+        val = getattr(run_data, "val" if finds_boxes else "val_set", None)
         if isinstance(val, DetectionSet if finds_boxes else ClassificationSet) and len(val):
             tiles = len(original.read(val.paths[0])) if finds_boxes else 1
             count = min(len(val), max(LEAST_COMPARED_IMAGES, COMPARED_VIEWS // tiles))

@@ -79,8 +79,9 @@ def fit(
     fits_hours = hours is not None and saved is None
     runs = measured(_runs(recipe, splits, compared), splits, always_timed=fits_hours)
     if hours is not None and fits_hours:
+        kept = _nearly_free_steps(recipe)
         scale_schedule(recipe, steps_within(hours, runs, splits, started))
-        apply_cfg_options(recipe, cfg_options or {})
+        apply_cfg_options(recipe, {**kept, **(cfg_options or {})})
         runs = [replace(new, costs=old.costs) for new, old in zip(_runs(recipe, splits, compared), runs, strict=True)]
     with watching(runs, splits) as make_runner:
         if compared:
@@ -92,6 +93,12 @@ def fit(
 
             deliver_fast_model(runner)
     return read_metrics(work_dir)
+
+
+def _nearly_free_steps(recipe: Config) -> dict[str, int]:
+    """A classifier's head learns stored features in seconds, so fewer steps would only cost best.pth its accuracy."""
+    head = recipe.get("stages", {}).get("head", {}) if "fast" in recipe.model else {}
+    return {"stages.head.steps": head["steps"]} if "steps" in head else {}
 
 
 def _runs(recipe: Config, splits: TaskData, compared: bool) -> list[Run]:

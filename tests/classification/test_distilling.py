@@ -16,6 +16,7 @@ from mmconsistent.recipes import load_recipe
 from mmconsistent.reports.summary import summary
 from mmconsistent.workflows import fitting
 from mmconsistent.workflows.comparison_classification import score_difference
+from mmconsistent.workflows.export_comparison import comparison_set
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import plan
 from mmconsistent.workflows.planning_classification import unlabeled_in_a_step
@@ -63,6 +64,23 @@ def test_fast_is_the_small_network_alone_with_its_own_score(fitted):
     assert_same_weights(fast.state_dict(), whole.fast.state_dict())
     score = mmconsistent.test(root / "run/fast.pth", root / "val")["macro_f1"]
     assert f"fast.pth scores {100 * score:.1f} macro_f1" in summary(metrics)[-1]
+
+
+def test_an_export_is_compared_on_the_runs_validation_images(fitted):
+    model = fitted[0] / "run/fast.pth"
+    labelled = comparison_set(load_checkpoint(model), mmconsistent.load(model).predictor, None, None)
+    assert labelled.description == "12 of the run's 12 validation images"
+
+
+def test_a_time_budget_shortens_only_the_small_models_stage(fitted, tmp_path, monkeypatch):
+    def stop(runs, data):
+        raise InterruptedError([len(stage.steps) for run in runs for stage in run.stages(data)])
+
+    monkeypatch.setattr(fitting, "measured", lambda runs, *_, **__: runs)
+    monkeypatch.setattr(fitting, "steps_within", lambda *_: 50)
+    monkeypatch.setattr(fitting, "watching", stop)
+    with pytest.raises(InterruptedError, match=r"\[300, 20, 300\]"):
+        fitting.fit("classification", fitted[0] / "train", unlabeled=fitted[0] / "val", work_dir=tmp_path, hours=1)
 
 
 def test_each_stage_moves_only_its_student(fitted):
