@@ -155,7 +155,8 @@ class Splitter(Generic[Labelled]):
         trained = self.history.trained or TrainedImages()
         if not self.history.resumed:
             self._notes.listed = self._count_listed()
-            known = [*self.listed.paths.subset(~_among(self.listed.paths, pool.paths)), *self.val.paths]
+            not_hidden: PathList = self.listed.paths.subset(~_among(self.listed.paths, pool.paths))
+            known = list(dict.fromkeys([*self.labeled.paths, *not_hidden, *self.val.paths]))
             trained = trained.extended(
                 [*self.labeled.paths, *pool.paths], self.val.paths, self.search or not self.read_val, known
             )

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 import mmconsistent
+from mmconsistent.classification import ClassificationData
 from mmconsistent.cli.main import main
+from mmconsistent.data.choosing import sketch
 from mmconsistent.data.formats import read_detection
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.engine.checkpoint import load_checkpoint, save_checkpoint
@@ -132,3 +134,10 @@ def test_the_next_round_keeps_the_image_size(detection_run, scenes, tmp_path, da
 def test_a_classifiers_next_round_keeps_the_image_size(classifier):
     recipe = plan("tiny", FitData("classification", [classifier / "classes"]), {"init": classifier / "run"})
     assert recipe.data.image_size == 32
+
+
+def test_labelled_images_are_known_also_if_the_unlabelled_folder_holds_them(classifier):
+    data = ClassificationData(str(classifier), 32, train="classes", unlabeled="classes")
+    paths = data.train_set.paths
+    assert set(paths) & set(data.unlabeled_paths)
+    assert data.stored_split().trained.had_labels(paths, sketch(paths)[0]).all()
