@@ -22,6 +22,7 @@ from mmconsistent.data.samplers import share_of
 from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.interfaces import MicroBatch
 from mmconsistent.engine.registry import BATCHES
+from mmconsistent.engine.whole_set import is_sampling
 from mmconsistent.errors import UserError
 
 MAX_POOL = 50_000  # unlabelled images, whose features are all in memory
@@ -119,6 +120,8 @@ def encode_pool(encoder: Any, data: ClassificationData) -> tuple[PathList, np.nd
     features, shown = map_images(
         lambda images: [encoder(images), images.flatten(1).amax(1)], read, count, data.image_size
     )
+    if is_sampling():  # only the first batch was read, and a video may begin in black
+        return paths, features
     if not shown.any():
         raise UserError(f"All {count:,} unlabelled images are unreadable or black. `mmconsistent check` lists them.")
     return paths.subset(shown > 0), features[shown > 0]

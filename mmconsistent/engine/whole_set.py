@@ -43,6 +43,10 @@ def first_batches_only() -> Iterator[Sampling]:
         _sampling.reset(token)
 
 
+def is_sampling() -> bool:
+    return _sampling.get() is not None
+
+
 def each_batch(load: Callable[[int], Loaded], batches: int, label: str) -> Generator[Loaded, None, None]:
     """``load(number)`` for each batch, with a progress bar on a terminal."""
     if sampling := _sampling.get():

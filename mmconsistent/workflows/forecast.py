@@ -113,7 +113,7 @@ def steps_within(hours: float, runs: Sequence[Run], data: TaskData, started: flo
         scaled = []
         for run, length in zip(runs, lengths, strict=True):
             recipe, factor = copy.deepcopy(run.recipe), steps / lengths[0]
-            scale_schedule(recipe, round(factor * length))
+            scale_schedule(recipe, max(len(run.stages(data)), round(factor * length)))
             scaled.append(replace(run, recipe=recipe, first_step=round(factor * run.first_step)))
         return total_seconds(forecast(scaled, data))
 

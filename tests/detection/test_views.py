@@ -133,10 +133,10 @@ def test_a_box_follows_its_object_through_flips_and_turns(setting, seed):
 
 @pytest.mark.parametrize("name", PHOTOMETRIC)
 def test_mmdetections_photometric_transforms_are_a_function_of_the_generator(name):
-    settings = {"CutOut": {"n_holes": 3, "cutout_shape": (5, 5)}, "RandomGrayscale": {"prob": 0.9}}.get(name, {})
+    settings = {"CutOut": {"n_holes": 3, "cutout_shape": (5, 5)}, "RandomGrayscale": {"prob": 0.5}}.get(name, {})
     recipe = ViewRecipe(32, (32, 32), flip=0.0, transforms=[{"type": name, **settings}])
     photo = Photo.of(np.random.default_rng(0).integers(30, 200, size=(32, 32, 3), dtype=np.uint8))
-    first, second = ([recipe(photo, np.random.default_rng(seed)).image for seed in range(4)] for _ in range(2))
+    first, second = ([recipe(photo, np.random.default_rng(seed)).image for seed in range(16)] for _ in range(2))
     assert all(torch.equal(*pair) for pair in zip(first, second, strict=True))
     assert any(not np.array_equal(image.permute(1, 2, 0), photo.pixels) for image in first)
 

@@ -1,4 +1,7 @@
-"""Running functions on the pretend device. The processes are forked, so they import nothing again."""
+"""Running functions on the pretend device.
+
+The processes come from the fork server. A fork of pytest's own would wait for ever on the scorer's threads.
+"""
 
 import gc
 import multiprocessing
@@ -12,6 +15,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.faults.commands import FORKS, PATIENCE
 from tests.pretend.device import install
 
 
@@ -37,7 +41,10 @@ class PretendRanks:
             pipe.send((function, arguments))
         results = {}
         while len(results) < self.count:
-            for pipe in wait(self._pipes):
+            if not (ready := wait(self._pipes, PATIENCE)):
+                self.__exit__()
+                raise TimeoutError(f"{function.__name__} hung")
+            for pipe in ready:
                 results[pipe], failure = pipe.recv()
                 if failure:
                     if self.count > 1:  # the others may be waiting for that rank
@@ -50,7 +57,7 @@ class PretendRanks:
         for rank in range(self.count):
             own_end, far_end = multiprocessing.Pipe()
             arguments = far_end, rank, self.count, self._meeting.name
-            self._processes.append(multiprocessing.get_context("fork").Process(target=_serve, args=arguments))
+            self._processes.append(FORKS.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             self._pipes.append(own_end)
             far_end.close()

@@ -40,8 +40,7 @@ def inputs(scenes, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_ranks(inputs):
-    """Forked after ``inputs`` has imported the libraries."""
+def on_ranks():
     with PretendRanks(1) as one, PretendRanks(2) as two:
         yield {1: one, 2: two}
 

@@ -28,7 +28,7 @@ def steps_taken(monkeypatch):
     monkeypatch.setattr(StepLoop, "train_step", counted)
     monkeypatch.setattr(StepRunner, "evaluate", lambda runner: Evaluation({"mAP": 1 / runner.iter}))
     monkeypatch.setattr(StepRunner, "_write_results", lambda _: None)
-    monkeypatch.setattr(comparison, "_deliver", lambda *_: None)
+    monkeypatch.setattr(comparison, "deliver", lambda *_: None)
     return taken
 
 

@@ -1,5 +1,6 @@
 """MMDetection's photometric transforms, made a function of a view's generator."""
 
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,15 +22,18 @@ class StockTransforms:
         self.transforms = [_build(one) for one in settings]
 
     def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """They take BGR, and draw from NumPy's global generator."""
-        results, state = {"img": pixels[..., ::-1].copy()}, np.random.get_state()  # noqa: NPY002
-        np.random.seed(rng.integers(2**32))  # noqa: NPY002
+        """They take BGR, and draw from NumPy's and Python's global generators."""
+        results, seed = {"img": pixels[..., ::-1].copy()}, int(rng.integers(2**32))
+        numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
+        np.random.seed(seed)  # noqa: NPY002
+        random.seed(seed)
         try:
             for transform in self.transforms:
                 results = transform(results)
                 results["img"] = results["img"].clip(0, 255).astype(np.uint8)
         finally:
-            np.random.set_state(state)  # noqa: NPY002
+            np.random.set_state(numpy_state)  # noqa: NPY002
+            random.setstate(python_state)
         grey_or_colour = np.atleast_3d(results["img"])
         return np.broadcast_to(grey_or_colour[..., ::-1], pixels.shape).copy()
 
