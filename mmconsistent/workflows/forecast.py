@@ -81,9 +81,9 @@ def forecast(runs: Sequence[Run], data: TaskData) -> list[Leg]:
                 seconds[done - steps.start] += cost.validation.repeated if seen["val"] else cost.validation.fresh
                 seen["val"] += 1
             legs.append(Leg(run, stage, steps, seconds))
-    if len(runs) > 1 and legs:  # the verdict scores each run's model once more
-        slowest = max((cost.validation.fresh for cost in (runs[0].costs or {}).values()), default=0.0)
-        legs[-1].seconds[-1] += len(runs) * slowest
+    if len(runs) > 1 and legs:  # the verdict scores each run's model once more, with nothing stored
+        first = next(iter((runs[0].costs or {}).values()), UNMEASURED)
+        legs[-1].seconds[-1] += len(runs) * first.validation.fresh
     return legs
 
 
