@@ -90,7 +90,8 @@ class _Watcher(Hook):
 
     def after_val_epoch(self, runner: StepRunner, metrics: Mapping[str, float]) -> None:
         score = metrics.get(runner.evaluator.main_score)
-        if score is not None and self._left and runner.train_loop.stage.evaluate:  # else it is another stage's model
+        # Before a leg's first step, or in a stage that is not scored, it is another stage's model.
+        if score is not None and self._left and self._left.steps_done and runner.train_loop.stage.evaluate:
             where = f"{self._title(self.legs[self._left.leg])}, step {runner.iter}"
             self._say(f"{where}: {100 * score:.1f} {runner.evaluator.main_score} on the validation images")
 
