@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in a user's files, options or config. The message says what is wrong and what to do."""
 
 
+class RunStopped(UserError):
+    """SIGTERM or Ctrl-C ended the run, after it was saved."""
+
+
 class UnknownType(UserError):
     """Settings name a type that no imported module has registered."""
 

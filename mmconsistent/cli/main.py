@@ -16,7 +16,7 @@ from mmconsistent import __version__
 from mmconsistent.cli.imports import add_import_option, import_user_module
 from mmconsistent.cli.parsing import Parser
 from mmconsistent.cli.starting import started_quickly
-from mmconsistent.errors import UserError
+from mmconsistent.errors import RunStopped, UserError
 
 COMMANDS = ("demo", "check", "fit", "audit", "predict", "export", "train", "test", "split", "sweep", "report")
 _WITHOUT_A_MODEL = ("demo", "check", "split", "report")
@@ -47,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             import_user_module(name)
         with started_quickly(trains=argv[0] not in _ONLY_RUN_A_MODEL):
             return args.run(args)
+    except RunStopped as error:  # the ranks stop together, and a launcher that was signalled waits for them all
+        return _refuse(str(error), patience=3)
     except (UserError, OSError) as error:
         return _refuse(str(error))
     except ImportError as error:
@@ -59,8 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _refuse(message: str) -> int:
+def _refuse(message: str, patience: float = 30) -> int:
     if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        time.sleep(30)  # if the first rank has the same message, the launcher ends this one before it repeats it
+        time.sleep(patience)  # if the first rank has the same message, the launcher ends this one before it repeats it
     print(f"error: {message}", file=sys.stderr)
     return 2

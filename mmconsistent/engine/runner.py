@@ -33,11 +33,11 @@ from mmconsistent.engine.resume import check_resumable
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.stages import plan_stages
 from mmconsistent.engine.stock_scripts import TrainOrTest
-from mmconsistent.engine.stopping import RunStopped, StopRequest
+from mmconsistent.engine.stopping import StopRequest
 from mmconsistent.engine.tasks import task_of
 from mmconsistent.engine.tracking import DEFAULT_BACKENDS, build_backends, close_backends, start_backends
 from mmconsistent.engine.unreadable import UnreadableImagesHook
-from mmconsistent.errors import UserError
+from mmconsistent.errors import RunStopped, UserError
 from mmconsistent.reports.page import write_report
 
 

@@ -9,14 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mmconsistent.errors import UserError
-
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 ECHO_SECONDS = 1.0  # a scheduler and the launcher may both pass one signal on
-
-
-class RunStopped(UserError):
-    """SIGTERM or Ctrl-C ended the run, after it was saved."""
 
 
 class StopRequest:

@@ -8,6 +8,7 @@ import pytest
 from mmconsistent.cli.main import COMMANDS, build_parser, main
 from mmconsistent.engine.checkpoint import load_checkpoint, save_checkpoint
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.errors import RunStopped
 from tests.helpers import ROOT
 
 OWN_NECK = """
@@ -116,3 +117,15 @@ def test_a_module_that_does_not_import_gets_a_message(module, message, own_model
     (tmp_path / "json.py").touch()
     assert main(["export", own_model, "--format", "onnx", "--out", "a.onnx", "--import", module]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_rank_that_was_stopped_does_not_hold_up_its_launcher(monkeypatch):
+    def stopped(_):
+        raise RunStopped("Stopped and saved.")
+
+    slept = []
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr("time.sleep", slept.append)
+    monkeypatch.setattr("mmconsistent.cli.train.run", stopped)
+    assert main(["train", "demo"]) == 2
+    assert 0 < sum(slept) < 10  # torchrun kills it after 30 seconds
