@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -54,7 +55,9 @@ def command(*arguments, ranks=1, codes=None):
         output = log.read()
     assert None not in ended, f"hung:\n{output}"
     assert codes(ended) if callable(codes) else ended == (codes or [0] * ranks), f"{ended}:\n{output}"
-    assert "Traceback" not in output, output
+    # A worker whose rank is killed as it takes a batch has Python's own thread report the broken connection.
+    orphaned = output.count("in _serve\n") if -signal.SIGKILL in ended else 0
+    assert output.count("Traceback") <= orphaned, output
     return output
 
 
