@@ -4,7 +4,6 @@ Three kinds of places are cut out: the labelled boxes, the model's boxes that no
 wrong on purpose. From them the second opinion learns to tell a box that fits from a loose or an empty one.
 """
 
-import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -12,8 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from rich.console import Console
-from rich.progress import track
 from scipy.special import expit
 from torchvision.ops import box_iou, nms
 
@@ -34,7 +31,7 @@ from mmconsistent.detection.scoring.diagnostics import rows_per_image
 from mmconsistent.detection.scoring.scorer import BoxScorer
 from mmconsistent.engine.checkpoint import Checkpoint, restore_model
 from mmconsistent.engine.distributed import current_device
-from mmconsistent.engine.loading import prefetch
+from mmconsistent.engine.whole_set import each_batch
 from mmconsistent.scoring.thresholds import UNSCORED_THRESHOLD
 
 LABEL, PROPOSAL, EXAMPLE = range(3)  # a place's role
@@ -173,14 +170,7 @@ def _wrong_boxes(truth: DetectionSet, index: int, objects: np.ndarray, rng: np.r
 def _second_opinion(truth: DetectionSet, places: Places, frozen: FrozenFeatures) -> tuple[np.ndarray, np.ndarray]:
     """(K, 3) and (K, C) out-of-fold probabilities of the places' states and classes."""
     images = np.unique(places.owners).tolist()
-    crops = track(
-        prefetch(partial(_crops, truth, places), images),
-        "Second opinion",
-        len(images),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    )
+    crops = each_batch(partial(_crops, truth, places), images, "Second opinion")
     inside, around, layout = (
         standardised(np.concatenate(part)) for part in zip(*(_described(frozen(own)) for own in crops), strict=True)
     )

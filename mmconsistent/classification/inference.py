@@ -41,10 +41,10 @@ def map_images(
     """
     starts = range(0, count, batch_size)
     numbers = share_of(len(starts), *get_dist_info())
-    load = partial(_load_batch, read, range(count)[numbers.start * batch_size :], batch_size, size)
+    load = partial(_load_batch, read, range(count), batch_size, size)
     own = [
         [output.float().cpu().numpy() for output in function(images.to(current_device(), non_blocking=True))]
-        for images in each_batch(load, len(numbers), "Encoding images")
+        for images in each_batch(load, numbers, "Encoding images")
     ]
     joined = [np.concatenate(outputs) for outputs in zip(*gather_lists(own), strict=True)]
     # A rehearsal computes only the first batch, which then stands for all.

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -47,13 +47,13 @@ def is_sampling() -> bool:
     return _sampling.get() is not None
 
 
-def each_batch(load: Callable[[int], Loaded], batches: int, label: str) -> Generator[Loaded, None, None]:
-    """``load(number)`` for each batch, with a progress bar on a terminal."""
+def each_batch(load: Callable[[int], Loaded], numbers: Sequence[int], label: str) -> Generator[Loaded, None, None]:
+    """``load(number)`` for each of the batches' numbers, with a progress bar on a terminal."""
     if sampling := _sampling.get():
         started = time.monotonic()
-        yield from map(load, range(min(1, batches)))
-        sampling.skipped_seconds += max(0, batches - 1) * (time.monotonic() - started)
+        yield from map(load, numbers[:1])
+        sampling.skipped_seconds += len(numbers[1:]) * (time.monotonic() - started)
         return
     hidden = not (is_main_process() and sys.stderr.isatty() and _has_own_bar.get())
-    with closing(prefetch(load, range(batches))) as loaded:
-        yield from track(loaded, label, batches, console=Console(stderr=True), transient=True, disable=hidden)
+    with closing(prefetch(load, numbers)) as loaded:
+        yield from track(loaded, label, len(numbers), console=Console(stderr=True), transient=True, disable=hidden)

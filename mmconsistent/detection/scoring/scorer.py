@@ -91,7 +91,7 @@ def find_rows(
     batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
     rows = [np.zeros((0, 7))]
     load = partial(_read_batch, paths, framing, batches, skip_unreadable)
-    with closing(each_batch(load, len(batches), "Scoring")) as read:
+    with closing(each_batch(load, range(len(batches)), "Scoring")) as read:
         for views in read:
             for index, found in zip(views, find(list(views.values())), strict=True):
                 rows.append(np.column_stack([np.full(len(found), index), found.bboxes, found.scores, found.labels]))
