@@ -9,7 +9,11 @@ model = dict(
     type="DistillingClassifier",
     backbone=dict(type="TimmBackbone", name="vit_small_patch14_dinov2.lvd142m"),
     fast=dict(
-        backbone=dict(type="TimmBackbone", name="mobilenetv4_conv_small.e2400_r224_in1k"), head=dict(batch_norm=True)
+        # What is frozen has few parameters, and would take half of a step on a CPU.
+        backbone=dict(
+            type="TimmBackbone", name="mobilenetv4_conv_small.e2400_r224_in1k", frozen_stages=1, frozen_depthwise=True
+        ),
+        head=dict(batch_norm=True),
     ),
 )
 evaluator = dict(type="ClassificationEvaluator", main_score="macro_f1")
@@ -19,7 +23,7 @@ lr_schedule = dict(warmup_share=0.07, cosine_floor=0.01)
 stages = dict(
     head=dict(steps=300),
     fast=dict(
-        steps=400,
+        steps=1000,
         model=dict(student="fast"),
         batches=dict(type="TeacherBatches", batch_size=32, augment=dict(flip=0.5, crop_area=[0.8, 1.0])),
         optim_wrapper=dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.05)),

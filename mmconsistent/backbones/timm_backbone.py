@@ -38,6 +38,7 @@ class TimmBackbone(nn.Module):
         frozen_stages: As in MMDetection: -1 freezes nothing, 0 the stem, and k all up to stride 2^(k+1).
         norm_eval: Batch norm keeps its running statistics, also in training.
         frozen_norm_affine: Batch norm keeps its scale and shift too.
+        frozen_depthwise: Depthwise convolutions keep their kernels. On a CPU, their gradients take half of a step.
         mean, std: The input normalisation that the weights expect, for pixels in [0, 1]. None takes timm's.
         timm_args: Further arguments of ``timm.create_model`` that shape the network.
         new_positions: ``dict(image_size=...)`` makes a ViT learn a new position table for that size.
@@ -55,6 +56,7 @@ class TimmBackbone(nn.Module):
         std: Annotated[Sequence[float] | None, Unit.MEANING] = None,
         timm_args: Mapping[str, Any] | None = None,
         new_positions: Mapping[str, Pixels] | None = None,
+        frozen_depthwise: bool = False,
     ) -> None:
         super().__init__()
         self.name, self.weights, self.norm_eval = name, weights, norm_eval
@@ -89,6 +91,8 @@ class TimmBackbone(nn.Module):
             self._trainable = {key for key in self._trainable if not key.startswith(("stem.", "patch_embed."))}
         if frozen_norm_affine:
             self._trainable -= {f"{key}.{part}" for key, _ in self._batch_norms() for part in ("weight", "bias")}
+        if frozen_depthwise:
+            self._trainable -= {f"{key}.weight" for key, part in self.model.named_modules() if _is_depthwise(part)}
         fold_frozen_norms(self.model, lambda: self._final_map(probe + torch.linspace(-2, 2, probe.shape[-1])))
         self.training = True
         self.train_last_blocks(None)
@@ -224,3 +228,7 @@ class TimmBackbone(nn.Module):
                 pending.extend(source for source, _ in node.next_functions)
         leaves = {node.variable for node in seen if hasattr(node, "variable")}
         return {key for key, parameter in self.model.named_parameters() if parameter in leaves}
+
+
+def _is_depthwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1

@@ -1,6 +1,6 @@
 """An encoder and a head, trained with cross-entropy or focal loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,8 @@ from mmconsistent.engine.registry import MODELS, call_with_settings
 from mmconsistent.errors import UserError
 
 TEACHER_SHARE = 0.5  # of a target, where a batch has a teacher's probabilities; the rest is the label
+
+FeatureLoss = Callable[[Tensor, MicroBatch], Tensor]  # of the encoder's features (B, D), added to the labels' loss
 
 
 @MODELS.register_module()
@@ -96,7 +98,7 @@ class Classifier(TrainableModel):
     def accumulate_gradients(self, micro_batches: list[MicroBatch], step: Step) -> LogValues:
         learned_shares = F.normalize(micro_batches[0]["class_shares"].to(self.class_weights) * self.class_weights, 1, 0)
         self.logit_shift.copy_(prior_shift(self.natural_shares, learned_shares))
-        return self._fit_labels(self.head, micro_batches, step)
+        return self.fit_labels(self.head, micro_batches, step)
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
         """Takes the encoder; and where the head has the same layers, those and the rows of classes of the same name."""
@@ -109,13 +111,17 @@ class Classifier(TrainableModel):
         rows = {key: with_earlier_class_rows(own[key], self.classes, output[key], classes) for key in own}
         load_weights(self.head.output, rows, "The earlier model's head")
 
-    def _fit_labels(self, head: nn.Module, micro_batches: list[MicroBatch], step: Step) -> LogValues:
+    def fit_labels(
+        self, head: nn.Module, micro_batches: list[MicroBatch], step: Step, feature_loss: FeatureLoss | None = None
+    ) -> LogValues:
         totals = self.logit_shift.new_zeros(2)
         for batch in micro_batches:
             inputs, targets = self._inputs_and_targets(batch)
             with step.autocast():
-                logits = head(inputs if "features" in batch else self.encoder(inputs))
-            loss = focal_loss(logits, targets, gamma=self.focal_gamma, class_weights=self.class_weights)
+                features = inputs if "features" in batch else self.encoder(inputs)
+                logits = head(features)
+                added = 0 if feature_loss is None else feature_loss(features, batch)
+            loss = focal_loss(logits, targets, gamma=self.focal_gamma, class_weights=self.class_weights) + added
             weight = batch["share"] * get_world_size()  # exact also where micro-batches differ in size
             step.backward(weight * loss)
             accuracy = (logits.argmax(dim=1) == targets.argmax(dim=1)).float().mean()

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from mmconsistent.classification.classifier import Classifier, weights_below
 from mmconsistent.classification.frozen_encoder import FrozenEncoder
@@ -15,11 +16,14 @@ from mmconsistent.errors import UserError
 
 FAST = "fast"
 STUDENTS = ("head", FAST)
+IMITATION_WEIGHT = 4.0
 
 
 @MODELS.register_module()
 class DistillingClassifier(Classifier):
     """It predicts with the large model. Each stage names its ``student``: the large model's "head", or "fast".
+
+    The small model learns the large one's answers, and also its features, which say far more about each image.
 
     Args:
         backbone: A ``TimmBackbone`` that is a plain ViT.
@@ -37,6 +41,8 @@ class DistillingClassifier(Classifier):
     ) -> None:
         super().__init__(classes, backbone, head={"standardise": True}, restore_prior=False)
         self.fast = call_with_settings(_small_model, fast, "model.fast", classes=classes)
+        width = self.fast.encoder.width
+        self.imitator = nn.Sequential(nn.BatchNorm1d(width), nn.Linear(width, self.encoder.width, bias=False))
         self.student = STUDENTS[0]
 
     def init_weights(self) -> None:
@@ -62,13 +68,19 @@ class DistillingClassifier(Classifier):
         self.fast.begin_stage(data, resumed, "full" if student == FAST else "frozen")
         self.head.requires_grad_(student != FAST)
         self.fast.head.requires_grad_(student == FAST)
+        self.imitator.requires_grad_(student == FAST)
 
     def accumulate_gradients(self, micro_batches: list[MicroBatch], step: Step) -> LogValues:
         if self.student != FAST:
             return super().accumulate_gradients(micro_batches, step)
-        if "views" not in micro_batches[0]:
+        if "teacher_features" not in micro_batches[0]:
             raise UserError("The student 'fast' learns from images. Give its stage TeacherBatches.")
-        return self.fast.accumulate_gradients(micro_batches, step)
+        return self.fast.fit_labels(self.fast.head, micro_batches, step, self._imitation_loss)
+
+    def _imitation_loss(self, features: Tensor, batch: MicroBatch) -> Tensor:
+        """The cosine distance from a linear map of the small model's features to the large model's."""
+        wanted = batch["teacher_features"].to(features.device, non_blocking=True)
+        return IMITATION_WEIGHT * (1 - F.cosine_similarity(self.imitator(features).float(), wanted.float())).mean()
 
 
 def _small_model(

@@ -89,24 +89,26 @@ class TeacherBatches(ImageBatches):
 
     @torch.no_grad()
     def prepare(self, model: Any) -> None:
-        def teach(features: np.ndarray) -> Tensor:
-            logits = model.classify(torch.from_numpy(features).to(model.logit_shift))
-            return (logits / TEMPERATURE).softmax(dim=1).cpu()
+        def teach(features: np.ndarray) -> tuple[Tensor, Tensor]:
+            """Probabilities (N, C), and the features (N, D) as the head standardises them."""
+            rows = torch.from_numpy(features).to(model.logit_shift)
+            return (model.classify(rows) / TEMPERATURE).softmax(dim=1).cpu(), model.head.body(rows).half().cpu()
 
         labeled, model = self.data.train_set, model.eval()
-        self.teacher = teach(encode_images(model.encoder, labeled.read, len(labeled), self.image_size))  # (N, C)
+        taught = [teach(encode_images(model.encoder, labeled.read, len(labeled), self.image_size))]
         if len(self.data.unlabeled_paths):
             paths, features = encode_pool(model.encoder, self.data)
-            guesses = teach(features)
-            pool = ClassificationSet(labeled.classes, paths, guesses.argmax(dim=1).numpy())
+            taught.append(teach(features))
+            pool = ClassificationSet(labeled.classes, paths, taught[1][0].argmax(dim=1).numpy())
             self.train = replace(ClassificationSet.join([labeled, pool]), pixel_range=labeled.pixel_range)
-            self.teacher = torch.cat([self.teacher, guesses])
+        self.teacher, self.teacher_features = map(torch.cat, zip(*taught, strict=True))
         self.pool = np.arange(len(self.train))
         self.sampler = self._make_sampler()
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         rows = self.sampler.batch(step)[share_of(self.global_batch, part, parts)]
-        return super().load(step, part, parts) | {"teacher": self.teacher[rows]}
+        taught = {"teacher": self.teacher[rows], "teacher_features": self.teacher_features[rows]}
+        return super().load(step, part, parts) | taught
 
     def describe(self) -> str:
         return f"{self.global_batch} images at {self.image_size} px, for the small model"

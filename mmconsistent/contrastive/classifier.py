@@ -77,7 +77,7 @@ class ContrastiveClassifier(Classifier):
         if self.objective == "classify":
             return super().accumulate_gradients(micro_batches, step)
         if self.objective == "warmup":
-            return self._fit_labels(self.warmup_head, micro_batches, step)
+            return self.fit_labels(self.warmup_head, micro_batches, step)
         if "views" not in micro_batches[0] or "mixup" in micro_batches[0]:
             raise UserError("A contrastive stage takes ImageBatches without MixUp: a mixed image has no one class.")
         return self.method.accumulate_gradients(self._network(), micro_batches, step)

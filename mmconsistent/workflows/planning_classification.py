@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.config import Config
 
 from mmconsistent.backbones import backbone_settings
 from mmconsistent.backbones.creation import is_plain_vit
 from mmconsistent.classification.pseudo_labels import label_plenty
+from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.errors import UserError
@@ -61,6 +63,8 @@ def _adjust_distilling(recipe: Config, plan: Plan) -> None:
     labeled, unlabeled = len(data.train_set), len(data.unlabeled_paths)
     recipe.batches.unlabeled = unlabeled_in_a_step(recipe.batches.batch_size, data.train_set.labels, unlabeled)
     recipe.stages.fast.steps = plan.steps(labeled + unlabeled, recipe.stages.fast.batches.batch_size)
+    if cpu_has_bfloat16() and not torch.cuda.is_available():
+        recipe.stages.fast.optim_wrapper.update(type="AmpOptimWrapper", dtype="bfloat16")
 
 
 def _adjust_fine_tuning(recipe: Config, plan: Plan) -> None:

@@ -85,7 +85,7 @@ def test_a_time_budget_shortens_only_the_small_models_stage(fitted, tmp_path, mo
 
 def test_each_stage_moves_only_its_student(fitted):
     first, second, third = (load_checkpoint(fitted[0] / f"run/step_{step}.pth").weights for step in (4, 6, 10))
-    for before, after, moved in ((first, second, {"head"}), (second, third, {"fast"})):
+    for before, after, moved in ((first, second, {"head"}), (second, third, {"fast", "imitator"})):
         assert {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])} == moved
 
 

@@ -1,0 +1,58 @@
+"""SupCon against cross-entropy at equal tuning, as the loss that trains a MobileNet.
+
+With the first seed, the validation split picks each loss's backbone rate for each training set. The test split is
+reported, for every seed.
+"""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.classification.short_runs import Scores, short_run
+
+SETS = {"clean": {}, "long tail": {"data.imbalance": 50}, "20% wrong": {"data.wrong_labels": 0.2}}
+# Each recipe, and the steps of its stages before the classifier's.
+LOSSES = {
+    "cross-entropy": ("cassava_ce_tiny", {"finetune": 128}),
+    "SupCon": ("cassava_supcon_tiny", {"warmup": 32, "supcon": 96}),
+    "frozen": ("cassava_linear_tiny", {}),
+}
+RATE_FACTORS = (0.2, 1.0)  # the backbone's, of 1e-3
+CLASSIFIER_STEPS = 320
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+
+    print("training set | loss | seed | validation, by rate factor | test | mean test so far")
+    chosen: dict[tuple[str, str], float] = {}
+    tests: dict[tuple[str, str], list[float]] = {(name, loss): [] for name in SETS for loss in LOSSES}
+    for seed in range(args.seeds):
+        for row, scores in tests.items():
+            if seed and row[1] == "frozen":
+                continue
+            factors = [chosen[row]] if seed else [1.0] if row[1] == "frozen" else RATE_FACTORS
+            runs = {factor: _run(args.data, *row, factor, seed) for factor in factors}
+            chosen[row] = max(runs, key=lambda factor: runs[factor].val)
+            scores.append(runs[chosen[row]].test)
+            on_val = {factor: round(run.val, 1) for factor, run in runs.items()}
+            print(*row, seed, on_val, f"{scores[-1]:.1f}", f"{fmean(scores):.1f}", sep=" | ", flush=True)
+
+
+def _run(data: Path, training_set: str, loss: str, rate_factor: float, seed: int) -> Scores:
+    config, stages = LOSSES[loss]
+    options = {
+        "model.backbone.frozen_stages": 1,  # these two halve the time
+        "model.backbone.frozen_depthwise": True,
+        "optim_wrapper.lr_factors.backbone": rate_factor,
+    }
+    for stage, steps in (stages | {"classifier": CLASSIFIER_STEPS}).items():
+        options |= {f"stages.{stage}.epochs": None, f"stages.{stage}.steps": steps}
+    return short_run(config, data, options | SETS[training_set], seed)
+
+
+if __name__ == "__main__":
+    main()
