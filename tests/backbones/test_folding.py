@@ -27,9 +27,22 @@ def test_a_frozen_copy_skips_its_norms_and_computes_what_timm_does(name):
         assert not any("batch_norm" in event.key for event in profile.key_averages())
 
 
+def test_a_network_that_trains_keeps_timms_names_gradients_and_statistics():
+    backbone, plain = (
+        TimmBackbone("test_efficientnet", None, None),
+        timm.create_model("test_efficientnet", num_classes=0),
+    )
+    assert list(backbone.model.state_dict()) == list(plain.state_dict())
+    plain.load_state_dict(backbone.model.state_dict())
+    for model in (backbone.model, plain):
+        model.forward_features(IMAGES).square().mean().backward()
+    torch.testing.assert_close(backbone.model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(backbone.model.conv_stem.weight.grad, plain.conv_stem.weight.grad)
+
+
 def test_a_norm_that_does_not_follow_its_neighbour_is_left_alone():
     model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)).eval()
     before = copy.deepcopy(model.state_dict())
     fold_frozen_norms(model, lambda: model[0](model[1](IMAGES)))
-    assert "forward" not in vars(model[0])
+    assert [type(layer) for layer in model] == [nn.Conv2d, nn.BatchNorm2d]
     torch.testing.assert_close(model.state_dict(), before)
