@@ -5,7 +5,6 @@ import json
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,10 +51,14 @@ def read_backbone_file(path: Path) -> BackboneFile:
 def load_backbone_file(model: Any, path: Path) -> None:
     """Fill every tensor of a timm model from the file, or raise an error that says what does not fit."""
     own, weights = model.state_dict(), read_backbone_file(path).weights
-    if any(key not in weights or weights[key].shape != own[key].shape for key in own):
-        # timm's converter renames original checkpoints and resizes position tables. What it cannot do is named below.
-        with suppress(AttributeError, KeyError, ValueError, RuntimeError, AssertionError, TypeError):
-            weights = sys.modules[type(model).__module__].checkpoint_filter_fn(dict(weights), model)
+    counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
+    # timm's converter renames the tensors of original checkpoints, and resizes position tables.
+    convert, remark = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None), ""
+    if convert and any(key not in weights or weights[key].shape != own[key].shape for key in own.keys() - counters):
+        try:
+            weights = convert(dict(weights), model)
+        except (LookupError, ValueError, RuntimeError, AssertionError, AttributeError) as error:  # it checks nothing
+            remark = f" timm could not convert the file either ({error!r})."
     classifiers = model.pretrained_cfg.get("classifier") or ()
     dropped = tuple(f"{name}." for name in ([classifiers] if isinstance(classifiers, str) else classifiers))
     kept = {
@@ -63,13 +66,12 @@ def load_backbone_file(model: Any, path: Path) -> None:
         for key, value in weights.items()
         if key in own or not (key.startswith(dropped) or key.endswith(_DERIVED_BUFFERS))
     }
-    counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
     try:
         load_weights(model, counters | kept, str(path))
     except UserError as error:
         raise UserError(
-            f"{error} The model is timm's '{model.pretrained_cfg['architecture']}'. If the file holds another, put "
-            "timm's config.json beside it, or name the file after it, such as convnext_tiny.fb_in1k.safetensors."
+            f"{error}{remark} The model is timm's '{model.pretrained_cfg['architecture']}'. If the file holds another, "
+            "put timm's config.json beside it, or name the file after it, such as convnext_tiny.fb_in1k.safetensors."
         ) from error
 
 
@@ -128,13 +130,24 @@ def _from_pytorch(content: Any, path: Path) -> BackboneFile:
 
 def _settings_beside(path: Path) -> dict[str, Any]:
     """A file from timm's hub does not name its architecture, but its config.json, its name or its folder may."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        config = json.loads(path.with_name("config.json").read_text(encoding="utf-8"))
-        if not is_timm_name(path.stem) and is_timm_name(config["architecture"]):
-            inputs = config.get("pretrained_cfg", config)
-            return _settings(config["architecture"], inputs.get("mean"), inputs.get("std"), config.get("model_args"))
-    name = next((name for name in (path.stem, path.absolute().parent.name) if is_timm_name(name)), None)
-    return {} if name is None else _settings(name)
+    if is_timm_name(path.stem):
+        return _settings(path.stem)
+    if (config := path.with_name("config.json")).is_file() and (settings := _settings_in(config)):
+        return settings
+    folder = path.absolute().parent.name
+    return _settings(folder) if is_timm_name(folder) else {}
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
+    """Nothing for another tool's config.json. A damaged one is an error, since it may hold the normalisation."""
+    try:
+        config = json.loads(path.read_bytes())
+        if not isinstance(config, dict) or not is_timm_name(str(config.get("architecture"))):
+            return {}
+        inputs = dict(config.get("pretrained_cfg", config))
+        return _settings(config["architecture"], inputs.get("mean"), inputs.get("std"), config.get("model_args"))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Download it again, or move it from the weights.") from error
 
 
 def _resnet_settings(weights: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -101,6 +101,21 @@ def test_files_that_do_not_fit_say_why(resnet, tmp_path):
             loaded(tmp_path / "weights.pth", name="test_resnet")
 
 
+def test_a_damaged_config_is_refused_and_another_tools_is_ignored(resnet, tmp_path):
+    save_file(resnet, file := tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architectures": ["ResNetModel"]}')
+    assert backbone_settings(str(file))["name"] == "resnet18"
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {"mean": [0.5,')
+    with pytest.raises(UserError, match=r"config\.json cannot be read"):
+        backbone_settings(str(file))
+
+
+def test_timms_failure_to_convert_a_file_is_reported(tmp_path):
+    save_file({"patch_embed.proj.weight": torch.ones(7)}, file := tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"missing.*timm could not convert the file either"):
+        loaded(file, name="test_vit")
+
+
 def test_missing_damaged_and_newer_files(tmp_path):
     file = tmp_path / "b.safetensors"
     with pytest.raises(UserError, match="no backbone file"):

@@ -150,3 +150,9 @@ def test_timm_args_cannot_read_files_or_download(timm_args):
 def test_wrong_names_get_a_suggestion(name, message):
     with pytest.raises(UserError, match=message):
         TimmBackbone(name, None)
+
+
+def test_frozen_depthwise_freezes_those_kernels_alone():
+    model = TimmBackbone("test_efficientnet", None, None, frozen_depthwise=True).model
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    assert frozen == {name for name, _ in model.named_parameters() if "conv_dw" in name} != set()
