@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from mmconsistent.data.outputs import written_atomically
 from mmconsistent.engine.onnx_rewrites import ResizingByProducts, pool_in_place_of_means
 from mmconsistent.errors import UserError
-from mmconsistent.inference.onnx_runtime import new_session
+from mmconsistent.inference.onnx_runtime import GRAPH_ERRORS, new_session
+from mmconsistent.inference.runtime import first_line
 
 OPSET = 17
 TOLERANCE = 2e-3  # of each output's largest value
+# PyTorch raises the first for an operator or a shape that it cannot take, and timm the second for an image size.
+_REFUSALS = (RuntimeError, AssertionError, onnx.checker.ValidationError, *GRAPH_ERRORS)
 
 Axes = Mapping[str, Mapping[int, str]]
 # From ONNX Runtime's outputs and PyTorch's, the pairs of arrays that must agree.
@@ -49,8 +52,8 @@ def write_onnx(
             model = _trace(graph, _test_images(traced_shape), {"images": input_axes, **output_axes})
             onnx.checker.check_model(model)
             error = _largest_error(model, graph, shapes, pair)
-        except Exception as failure:  # ONNX Runtime's errors share no base class
-            problem = str(failure).strip().splitlines()[0]
+        except _REFUSALS as refusal:
+            problem = first_line(refusal)
             continue
         if not error <= TOLERANCE:
             problem = f"ONNX Runtime differs from PyTorch by {error:.1e}"

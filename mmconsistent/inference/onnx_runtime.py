@@ -16,7 +16,16 @@ from mmconsistent.inference.runtime import Runtime, as_batch, chosen_threads, fi
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when the library starts
 
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as _state
 
+# How it refuses a graph or an input. These share no base class.
+GRAPH_ERRORS = (
+    _state.Fail,
+    _state.InvalidArgument,
+    _state.InvalidGraph,
+    _state.NotImplemented,
+    _state.RuntimeException,
+)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 

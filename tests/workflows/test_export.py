@@ -50,6 +50,15 @@ def test_a_graph_that_onnx_runtime_does_not_reproduce_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_fault_in_the_network_is_not_taken_for_a_refusal_to_export(tmp_path):
+    class Faulty(torch.nn.Module):
+        def forward(self, images):
+            return (self.misspelt(images),)
+
+    with pytest.raises(AttributeError, match="misspelt"):
+        write_onnx(Faulty(), {"out": {0: "batch"}}, 32, {}, tmp_path / "model.onnx")
+
+
 def test_a_network_tied_to_its_size_gets_a_fixed_one(tmp_path):
     class Tied(torch.nn.Linear):
         def forward(self, images):
