@@ -1,6 +1,5 @@
 """Going through a whole set of images, as scoring does, or through a sample that tells how long that takes."""
 
-import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -8,9 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from mmengine.dist import is_main_process
-from rich.console import Console
-from rich.progress import track
 
+from mmconsistent.data.progress_bar import with_bar
 from mmconsistent.engine.loading import Loaded, prefetch
 
 
@@ -54,6 +52,5 @@ def each_batch(load: Callable[[int], Loaded], numbers: Sequence[int], label: str
         yield from map(load, numbers[:1])
         sampling.skipped_seconds += len(numbers[1:]) * (time.monotonic() - started)
         return
-    hidden = not (is_main_process() and sys.stderr.isatty() and _has_own_bar.get())
     with closing(prefetch(load, numbers)) as loaded:
-        yield from track(loaded, label, len(numbers), console=Console(stderr=True), transient=True, disable=hidden)
+        yield from with_bar(loaded, label, len(numbers)) if is_main_process() and _has_own_bar.get() else loaded

@@ -1,17 +1,16 @@
 """Running a loaded model over a labelled set, one image at a time, for its scores and its speed."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from mmconsistent.data.class_matching import match_classes
 from mmconsistent.data.classification_set import ClassificationSet
 from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.progress_bar import with_bar
 from mmconsistent.engine.evaluation import Evaluation
 from mmconsistent.inference.squares import decoded_side
 from mmconsistent.scoring.classifiers import evaluate_answers
@@ -30,7 +29,7 @@ class Measuring:
         """The scores, and the detections behind them."""
         predictor, rows = self.predictor, []
         match = match_to(truth, predictor.classes, self.rename)
-        for index in _counting(truth):
+        for index in with_bar(range(len(truth)), "Scoring"):
             found = self.timed(predictor.find, predictor.read(truth.paths[index]))
             rows.append(np.column_stack([np.full(len(found.scores), index), *found]))
         detections = in_labels_of_set(np.concatenate(rows), match)
@@ -41,7 +40,7 @@ class Measuring:
         predictor, size = self.predictor, self.predictor.image_size
         match = match_classes(predictor.classes, samples.classes, samples.labels, self.rename)
         samples = replace(samples, pixel_range=predictor.pixel_ranges[0])
-        images = (samples.read(index, decoded_side(size)) for index in _counting(samples))
+        images = (samples.read(index, decoded_side(size)) for index in with_bar(range(len(samples)), "Scoring"))
         answers = np.array([self.timed(predictor.probabilities, image).argmax() for image in images])
         return evaluate_answers(samples, answers, predictor.classes, match, size)
 
@@ -50,8 +49,3 @@ class Measuring:
         (result,) = run([image])
         self.seconds.append(time.perf_counter() - started)
         return result
-
-
-def _counting(images: DetectionSet | ClassificationSet) -> Iterator[int]:
-    console = Console(stderr=True)
-    yield from track(range(len(images)), "Scoring", console=console, transient=True, disable=not console.is_terminal)

@@ -1,18 +1,17 @@
 """Running a trained model over a user's images, and writing the results as labels or as a video."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from mmconsistent.data.formats.files import absolute
 from mmconsistent.data.images import PathList, StrPath
 from mmconsistent.data.outputs import make_output_folder, save_picture
+from mmconsistent.data.progress_bar import with_bar
 from mmconsistent.data.writers import FORMATS, refuse_unfit
 from mmconsistent.errors import UserError
 from mmconsistent.inference.prediction import Prediction
@@ -30,7 +29,6 @@ from mmconsistent.workflows.prediction_files import (
 )
 from mmconsistent.workflows.streaming import from_files, from_video, none_readable, say
 
-Item = TypeVar("Item")
 Receive = Callable[[Prediction], None]
 
 
@@ -58,7 +56,7 @@ def predict(
     loaded = model if isinstance(model, Model) else load(model)
     if out is None:
         found = loaded.stream(source, every=every, batch_size=batch_size)
-        return [replace(prediction, pixels=None) for prediction in _with_bar(found, None)]
+        return [replace(prediction, pixels=None) for prediction in with_bar(found, "Predicting", stays=True)]
     predictions: list[Prediction] = []
     predict_to_files(loaded, source, out, format, draw, every, batch_size, predictions.append)
     return predictions
@@ -118,7 +116,8 @@ def _to_video(
     from mmconsistent.workflows.drawn_videos import write_drawn_video
 
     def predictions() -> Iterator[Prediction]:
-        for prediction in _with_bar(from_video(model, video, every, batch_size), -(-video.stated // every) or None):
+        frames = -(-video.stated // every) or None
+        for prediction in with_bar(from_video(model, video, every, batch_size), "Predicting", frames, stays=True):
             receive(replace(prediction, pixels=None))
             yield prediction
 
@@ -181,7 +180,7 @@ def fill_journal(
         say(f"Continuing: {done.sum():,} of {len(images):,} images are done.")
     missing = np.flatnonzero(~done)
     with closing(from_files(model, images, missing, batch_size)) as predictions:
-        for position, prediction, stamp in _with_bar(predictions, len(missing)):
+        for position, prediction, stamp in with_bar(predictions, "Predicting", len(missing), stays=True):
             if drawn:
                 make_output_folder(drawn)
                 (target := Path(pictures[position])).parent.mkdir(parents=True, exist_ok=True)
@@ -198,10 +197,5 @@ def _draw_frames(journal: Journal, model: Model, source: Path, outputs: OutputPa
     video, files = Video(source), (outputs.drawn_video, outputs.table)
     for path in files:
         path.unlink(missing_ok=True)  # of this job, if it was interrupted later
-    predictions = _with_bar(with_frames(journal, video, every), int(journal.done.sum()), "Drawing")
+    predictions = with_bar(with_frames(journal, video, every), "Drawing", int(journal.done.sum()), stays=True)
     write_drawn_video(predictions, video, every, isinstance(model, DetectionModel), *files)
-
-
-def _with_bar(items: Iterable[Item], total: int | None, label: str = "Predicting") -> Iterable[Item]:
-    console = Console(stderr=True)
-    return track(items, label, total, console=console, disable=not (console.is_terminal or console.is_jupyter))
