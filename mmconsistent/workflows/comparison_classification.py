@@ -19,8 +19,8 @@ from mmconsistent.engine.runner import StepRunner
 from mmconsistent.reports.run_files import BASELINE_FOLDER
 from mmconsistent.scoring.class_metrics import overall_scores
 from mmconsistent.scoring.significance import Difference
-from mmconsistent.workflows.comparison import deliver, own_best
 from mmconsistent.workflows.forecast import Run
+from mmconsistent.workflows.verdict import deliver, own_best
 
 
 def labeled_only(recipe: Config) -> Config:

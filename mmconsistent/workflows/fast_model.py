@@ -11,16 +11,12 @@ from mmengine.dist import barrier, is_main_process
 
 from mmconsistent.classification.classifier import weights_below
 from mmconsistent.classification.distilling import FAST
-from mmconsistent.classification.predictor import ClassifierPredictor
-from mmconsistent.detection.inference.alone import detector_alone
-from mmconsistent.detection.inference.predictor import DetectorPredictor
-from mmconsistent.detection.teaching.learner import MAIN
 from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_model, save_checkpoint
 from mmconsistent.engine.distributed import current_device
 from mmconsistent.engine.run_folder import RunFolder
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.reports.run_files import BASELINE_FOLDER
-from mmconsistent.workflows.comparison import publish
+from mmconsistent.workflows.verdict import publish
 
 FAST_FILE = "fast.pth"
 TIMED_IMAGES = 5
@@ -28,8 +24,7 @@ TIMED_IMAGES = 5
 
 def deliver_fast_model(runner: StepRunner) -> None:
     """Write the best small model that the run or its baseline has, and publish each file's score and speed."""
-    student = MAIN if runner.task.finds_boxes else FAST
-    alone: Any = partial(detector_alone, name=MAIN) if runner.task.finds_boxes else fast_alone
+    student, alone = _small_detector() if runner.task.finds_boxes else (FAST, fast_alone)
     score = runner.evaluator.main_score or runner.score_names[0]
     best = load_checkpoint(runner.folder.best)
     folders = runner.folder, RunFolder(runner.folder.path / BASELINE_FOLDER)
@@ -59,6 +54,14 @@ def fast_alone(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, meta=own, weights=weights_below("fast.", checkpoint.weights), updater=None)
 
 
+def _small_detector() -> tuple[str, Callable[[Checkpoint], Checkpoint]]:
+    """Its name as a student, and what takes it out of a checkpoint. A classifier's run does not import detection."""
+    from mmconsistent.detection.inference.alone import detector_alone
+    from mmconsistent.detection.teaching.learner import MAIN
+
+    return MAIN, partial(detector_alone, name=MAIN)
+
+
 def _scored(checkpoint: Checkpoint, runner: StepRunner) -> Checkpoint:
     if checkpoint.meta.scores:
         return checkpoint
@@ -69,11 +72,11 @@ def _scored(checkpoint: Checkpoint, runner: StepRunner) -> Checkpoint:
 def _seconds_an_image(checkpoint: Checkpoint, runner: StepRunner) -> float:
     """Reading included."""
     data: Any = runner.data
+    predictor = runner.task.predictor([checkpoint], threshold=None, flips=False, image_size=None)
     if runner.task.finds_boxes:
-        detector = DetectorPredictor(checkpoint)
-        return _median_seconds(lambda index: detector.detect([detector.read(data.val.paths[index])]), len(data.val))
-    classifier, val = ClassifierPredictor([checkpoint]), data.val_set
-    return _median_seconds(lambda index: classifier.probabilities([val.read(index, 2 * data.image_size)]), len(val))
+        return _median_seconds(lambda index: predictor.detect([predictor.read(data.val.paths[index])]), len(data.val))
+    val = data.val_set
+    return _median_seconds(lambda index: predictor.probabilities([val.read(index, 2 * data.image_size)]), len(val))
 
 
 def _median_seconds(predict: Callable[[int], object], images: int) -> float:

@@ -107,6 +107,10 @@ def _runs(recipe: Config, splits: TaskData, compared: bool) -> list[Run]:
 
 def _comparison(recipe: Config) -> Any:
     """The module that compares this kind of model. It is slow to import."""
-    from mmconsistent.workflows import comparison, comparison_classification
+    if task_of(recipe.model).finds_boxes:
+        from mmconsistent.workflows import comparison
 
-    return comparison if task_of(recipe.model).finds_boxes else comparison_classification
+        return comparison
+    from mmconsistent.workflows import comparison_classification
+
+    return comparison_classification

@@ -1,5 +1,9 @@
 """The default of `fit classification`: a head on a frozen ViT, pseudo labels, and the small model."""
 
+import ast
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ import torch
 import mmconsistent
 from mmconsistent.classification import ClassificationEvaluator, frozen_encoder
 from mmconsistent.classification.frozen_encoder import FrozenEncoder
+from mmconsistent.classification.inference import encode_images
 from mmconsistent.classification.pseudo_labels import class_thresholds, pseudo_labels
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
 from mmconsistent.engine.config import read_config
@@ -79,7 +84,7 @@ def test_a_time_budget_shortens_only_the_small_models_stage(fitted, tmp_path, mo
     monkeypatch.setattr(fitting, "measured", lambda runs, *_, **__: runs)
     monkeypatch.setattr(fitting, "steps_within", lambda *_: 50)
     monkeypatch.setattr(fitting, "watching", stop)
-    with pytest.raises(InterruptedError, match=r"\[300, 20, 300\]"):
+    with pytest.raises(InterruptedError, match=r"\[300, 28, 300\]"):
         fitting.fit("classification", fitted[0] / "train", unlabeled=fitted[0] / "val", work_dir=tmp_path, hours=1)
 
 
@@ -112,6 +117,28 @@ def test_a_users_own_network_is_fine_tuned_unless_it_can_take_dinov2s_place(fitt
     assert plan("tiny", data, {}, "cassava_vit_tiny").stages.finetune.epochs == 100  # of one step each
     with pytest.raises(UserError, match="--unlabeled needs the default recipe"):
         plan("tiny", data._replace(unlabeled=[root / "photos"]), {"backbone": "resnet18"})
+
+
+def test_the_small_model_learns_the_large_ones_features(fitted, tmp_path):
+    runner = StepRunner(load_recipe(fitted[0] / "run/config.py", work_dir=tmp_path))
+    runner.folder.release()
+    model, source = runner.model, runner.train_loop.stages[-1].source
+    model.load_state_dict(load_checkpoint(fitted[0] / "run/step_10.pth").weights)
+    source.prepare(model)
+    rows, batch = source.sampler.batch(0), source.load(0, 0, 1)
+    features = encode_images(model.encoder, source.train.subset(rows).read, len(rows), 32)
+    wanted = model.head.body(torch.from_numpy(features))
+    assert torch.cosine_similarity(batch["teacher_features"].float(), wanted).min() > 0.99
+
+
+def test_fit_classification_imports_no_detection():
+    names = ("fitting", "planning_classification", "comparison_classification", "fast_model")
+    imported = [f"mmconsistent.workflows.{name}" for name in names]
+    for name in imported:  # it grows
+        for node in ast.parse(Path(find_spec(name).origin).read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mm") and node.module not in imported:
+                assert not node.module.startswith(("mmconsistent.detection", "mmdet")), name
+                imported += [node.module] if node.module.startswith("mmconsistent") else []
 
 
 def test_an_image_is_encoded_once_and_as_timm_sees_it():

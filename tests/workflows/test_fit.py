@@ -26,6 +26,7 @@ from mmconsistent.scoring.significance import Difference
 from mmconsistent.workflows import comparison, demo, fitting
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import PLANS, plan
+from mmconsistent.workflows.verdict import verdict
 from tests.helpers import assert_same_weights, offline_recipe, quick_recipe, quick_runner
 
 OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny"}
@@ -123,7 +124,7 @@ def test_best_is_the_better_model_also_after_a_resume(scenes, tmp_path, monkeypa
     [(0.03, (0.01, 0.05), "helped"), (-0.03, (-0.05, -0.01), "hurt"), (0.03, (-0.01, 0.07), "no clear difference")],
 )
 def test_the_verdict_follows_the_interval(value, interval, words):
-    assert words in comparison.verdict(0.3 + value, 0.3, Difference(value, interval))
+    assert words in verdict(0.3 + value, 0.3, Difference(value, interval))
 
 
 def test_a_model_from_before_the_unlabelled_loss_stands_only_for_the_baseline(scenes, tmp_path, monkeypatch):
