@@ -9,6 +9,7 @@ from mmconsistent.engine.checks import check_count, check_range
 from mmconsistent.engine.idle_settings import check_idle
 
 CANNY_THRESHOLDS = (50, 150)
+VEIN_RADIUS = 5  # how far from an edge, in pixels, anything is erased
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Cutout:
         count: Squares in a view.
         side: Their side, as a share of the image's.
         along_veins: Centre the squares on edges: leaf veins, but also outlines and background.
-        vein_radius: How far from an edge, in pixels, anything is erased.
         whole_squares: Erase the squares whole, however far they reach from the edges.
     """
 
@@ -28,17 +28,14 @@ class Cutout:
     count: int = 4
     side: float = 1 / 16
     along_veins: bool = False
-    vein_radius: int = 5
     whole_squares: bool = False
 
     def __post_init__(self) -> None:
         check_range("cutout.probability", self.probability, 0, 1)
         check_range("cutout.side", self.side, 0, 1)
         check_count("cutout.count", self.count)
-        check_count("cutout.vein_radius", self.vein_radius, 0)
         if not self.along_veins:
-            radius, whole = (self.vein_radius, Cutout.vein_radius), (self.whole_squares, False)
-            check_idle("in a cutout without along_veins", vein_radius=radius, whole_squares=whole)
+            check_idle("in a cutout without along_veins", whole_squares=(self.whole_squares, False))
 
     def anywhere(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """(size, size) bool."""
@@ -49,8 +46,8 @@ class Cutout:
         edges = cv2.Canny(grey, *CANNY_THRESHOLDS)
         if not edges.any():
             return self.anywhere(len(grey), rng)
-        offsets = np.arange(-self.vein_radius, self.vein_radius + 1)
-        disc = np.hypot(offsets, offsets[:, None]) <= self.vein_radius
+        offsets = np.arange(-VEIN_RADIUS, VEIN_RADIUS + 1)
+        disc = np.hypot(offsets, offsets[:, None]) <= VEIN_RADIUS
         band = cv2.dilate(edges, disc.astype(np.uint8)) > 0
         centres = np.unravel_index(rng.choice(np.flatnonzero(band), self.count), band.shape)
         squares = self._squares(len(grey), np.stack(centres, axis=1))
