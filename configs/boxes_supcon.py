@@ -1,46 +1,33 @@
-# SupCon on the boxes of a detection set's labelled fold, to export as the detector's backbone. Not run at full scale.
-# Give data.percent and data.fold the detector's values. The last stage only measures what was learned.
+# SupCon on the boxes of a detection set, to export as the backbone of consistent_teacher_coco10. Not run at full scale.
+# Give data.percent, data.fold and the image size the detector's values. data.pseudo_boxes adds what `predict` found.
 runner_type = "StepRunner"
 custom_imports = dict(imports=["mmconsistent.contrastive"])
 
-data = dict(type="BoxData", root="data/coco", image_size=128, percent=10, fold=1)
+data = dict(type="SceneData", root="data/coco", image_size=1333, short_side=800, percent=10, fold=1)
 batches = dict(
-    type="ImageBatches",
-    batch_size=256,
+    type="WindowBatches",
+    batch_size=64,
     micro_batches=4,
-    views=2,
-    sampling="balanced",
-    augment=dict(
-        crop_area=[0.5, 1.0],
-        crop_aspect=4 / 3,
-        flip=0.5,
-        brightness=0.4,
-        contrast=0.4,
-        saturation=0.4,
-        hue=0.1,
-        jitter=0.8,
-        grey=0.2,
-    ),
+    window=384,
+    zoom=[0.5, 1.4],
+    augment=dict(flip=0.5, brightness=0.3, contrast=0.3, saturation=0.3, jitter=0.8),
 )
 model = dict(
-    type="ContrastiveClassifier",
-    # The detector keeps batch norm's statistics fixed, and those of crops would not suit whole images.
-    backbone=dict(type="TimmBackbone", name="resnet50.tv_in1k", norm_eval=True),
+    type="BoxContrast",
+    # With fixed statistics, the maps that are trained are the very maps that the detector gets.
+    backbone=dict(type="TimmBackbone", name="resnet50.tv_in1k", frozen_stages=1, norm_eval=True),
+    channels=128,
+    projector=dict(hidden=512, batch_norm=True),
     method=dict(type="SupCon", temperature=0.1),
-    head=dict(batch_norm=True),
 )
-evaluator = dict(type="ClassificationEvaluator", main_score=None)  # validation labels must not pick the backbone
+evaluator = dict(type="BoxEvaluator", window=384)
 
-optim_wrapper = dict(type="AmpOptimWrapper", optimizer=dict(type="Adam", lr=5e-5))
+optim_wrapper = dict(
+    type="AmpOptimWrapper",
+    optimizer=dict(type="AdamW", lr=1e-3, weight_decay=1e-4),
+    lr_factors=dict(backbone=0.05),
+    max_grad_norm=5,
+)
 lr_schedule = dict(warmup_share=0.1, cosine_floor=0.01)
 train_cfg = dict(val_interval=1000, checkpoint_interval=250, log_interval=25)
-stages = dict(
-    contrast=dict(epochs=20, model=dict(objective="contrast"), evaluate=False),
-    targeted=dict(epochs=0, model=dict(objective="targeted"), evaluate=False),
-    classifier=dict(
-        epochs=10,
-        model=dict(encoder="frozen"),
-        batches=dict(type="FeatureBatches", batch_size=32, sampling="balanced"),
-        optim_wrapper=dict(optimizer=dict(lr=1e-3)),
-    ),
-)
+stages = dict(contrast=dict(epochs=8))

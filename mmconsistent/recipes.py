@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmconsistent.backbones import backbone_settings
+from mmconsistent.backbones.folds import refuse_hidden_labels
 from mmconsistent.data.data_root import move_root
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
@@ -42,7 +43,7 @@ def load_recipe(
     if detector is not None:
         task_of(recipe.model).set_detector(recipe, str(detector))
     if backbone is not None:
-        task_of(recipe.model).set_backbone(recipe, backbone_settings(str(backbone)))
+        task_of(recipe.model).set_backbone(recipe, given := backbone_settings(str(backbone)))
     if amp:
         recipe.optim_wrapper.type = "AmpOptimWrapper"
     if data_root is not None:
@@ -53,6 +54,8 @@ def load_recipe(
         {"resume": resume and "latest", "launcher": launcher} | ({} if seed is None else {"seed": seed})
     )
     apply_cfg_options(recipe, cfg_options or {})
+    if backbone is not None:
+        refuse_hidden_labels(Path(given["weights"]), recipe.data)
     if "work_dir" not in recipe:
         recipe.work_dir = str(Path("work_dirs", Path(recipe.filename or "run").stem))
     return recipe

@@ -8,6 +8,7 @@ from safetensors.torch import save
 from torch import nn
 
 from mmconsistent.backbones.creation import create_timm_model, is_timm_name
+from mmconsistent.backbones.folds import FOLD_KEY, LabelledFold
 from mmconsistent.backbones.layouts import FORMAT, FORMAT_VERSION, read_backbone_file
 from mmconsistent.backbones.positions import resize_position_table
 from mmconsistent.backbones.timm_backbone import TimmBackbone
@@ -30,7 +31,7 @@ def backbone_settings(name_or_file: str) -> dict[str, Any]:
     return {**read_backbone_file(path).settings, "weights": str(path.absolute())}
 
 
-def export_backbone(model: nn.Module, out: Path) -> None:
+def export_backbone(model: nn.Module, out: Path, fold: LabelledFold | None = None) -> None:
     """Write the model's backbone, or its teacher's, for ``--backbone`` and for plain timm with ``num_classes=0``."""
     if out.suffix != ".safetensors":
         raise UserError(f"A backbone file's name must end in .safetensors, by which timm knows it; got {out.name}.")
@@ -52,7 +53,7 @@ def export_backbone(model: nn.Module, out: Path) -> None:
         "mean": json.dumps(backbone.mean),
         "std": json.dumps(backbone.std),
         "timm_args": json.dumps(backbone.timm_args),
-    }
+    } | ({} if fold is None else {FOLD_KEY: json.dumps(fold._asdict())})
     out.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(out) as file:
         file.write(save(weights, metadata))

@@ -9,7 +9,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("configs", nargs="+", metavar="CONFIG")
     parser.add_argument("--percents", nargs="+", type=float, required=True, metavar="P")
     parser.add_argument("--folds", nargs="+", type=int, default=[1, 2, 3, 4, 5], metavar="F", help="default: 1 to 5")
-    parser.add_argument("--backbones", nargs="+", default=[], metavar="NAME_OR_FILE", help="a row for each")
+    parser.add_argument(
+        "--backbones",
+        nargs="+",
+        default=[],
+        metavar="NAME_OR_FILE",
+        help="a row for each; {percent} and {fold} in a name stand for the run's own",
+    )
     parser.add_argument("--detectors", nargs="+", default=[], metavar="X", help="a row for each, as for --detector")
     parser.add_argument(
         "--ranks", type=int, choices=range(1, 65), default=1, metavar="N", help="processes for each run"

@@ -40,6 +40,7 @@ def export(
     checkpoint = open_model(str(model))
 
     from mmconsistent.backbones.files import export_backbone  # these need torch, and the refusals above do not
+    from mmconsistent.backbones.folds import fold_of_run
     from mmconsistent.engine.checkpoint import restore_model
     from mmconsistent.engine.tasks import find_task
 
@@ -50,7 +51,7 @@ def export(
     if format in _FOR_A_RUNTIME:
         return _for_a_runtime(checkpoint, out, calibration, data, images)
     if format == "backbone":
-        export_backbone(restore_model(checkpoint), out)
+        export_backbone(restore_model(checkpoint), out, fold_of_run(checkpoint.meta))
         return f"Wrote {out}. Pass it to --backbone."
     return task.exports()[format](checkpoint, out)
 

@@ -60,6 +60,7 @@ class Job:
 class Sweep:
     """Every config × detector × backbone × percentage × fold.
 
+    In a backbone's name, {percent} and {fold} stand for the run's own.
     ``imports`` go to each run's ``--import``, and ``options`` are those of ``load_recipe``.
     """
 
@@ -86,9 +87,8 @@ class Sweep:
             row += f"+{Path(backbone).name}" if backbones and backbone else ""
             folder = self.folder / row / f"percent{percent:g}_fold{fold}".replace(".", "p")
             split = {**(cfg_options or {}), "data.percent": percent, "data.fold": fold}
-            recipe = load_recipe(
-                config, detector=detector, backbone=backbone, work_dir=folder, cfg_options=split, **options
-            )
+            own = backbone and str(backbone).replace("{percent}", f"{percent:g}").replace("{fold}", str(fold))
+            recipe = load_recipe(config, detector=detector, backbone=own, work_dir=folder, cfg_options=split, **options)
             check_top_level(recipe)
             if recipe.data.type != "DetectionData":
                 raise UserError(f"A sweep takes detection configs, which {config} is not.")

@@ -25,6 +25,7 @@ from tests.classification.leaves import CLASSES, assert_same_weights, leaf, smal
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 CONFIGS = [name for name in shipped_configs() if any(word in name for word in ("supcon", "tsc", "uniclr"))]
+CONFIGS = [name for name in CONFIGS if not name.startswith("boxes_supcon")]  # test_box_contrast.py has those
 EVERY_STEP = {"train_cfg.checkpoint_interval": 1, "train_cfg.keep_checkpoints": 99, "train_cfg.log_interval": 1}
 
 
