@@ -74,6 +74,12 @@ def classifier(name, steps, inputs, folder):
     return recipe
 
 
+def on_boxes(inputs, folder):
+    sizes = {"batches.window": 32, "evaluator.window": 32, "evaluator.windows": 4}
+    settings = sizes | {"data.percent": 50, "data.drop_val_copies": False}
+    return leaves.small_recipe("boxes_supcon_tiny", inputs["scenes"], folder, 1, **settings)
+
+
 def open_world(name, steps, settings, inputs, folder):
     return small.small_recipe(name, inputs["colours"], folder, steps, settings)
 
@@ -89,6 +95,7 @@ RECIPES = {
     "SupCon": partial(classifier, "cassava_supcon", 3),
     "TSC": partial(classifier, "cassava_tsc", 3),
     "UniCLR": partial(classifier, "folder_uniclr", 1),
+    "SupCon on boxes": on_boxes,
     "few-shot": partial(open_world, "fewshot_defensive", 1, FEW_EPISODES),
     "discovery": partial(open_world, "discovery_iic", 3, {}),
     "distillation": partial(open_world, "distill_iid", 3, {}),

@@ -18,7 +18,7 @@ from tests.pretend.processes import PretendRanks
 pytestmark = pytest.mark.skipif(not IS_POSSIBLE, reason="needs a recent torch, and a machine without a GPU")
 VARIANTS = ("anchors in float16", "fit's stages")  # of our dense detector; they exchange nothing of their own
 SCORED_ON_TWO = ("our additions", "SupCon", "UniCLR", "few-shot", "discovery", "distillation")  # one for each evaluator
-WITHOUT_CLASSES = ("UniCLR", "few-shot", "distillation")
+WITHOUT_CLASSES = ("UniCLR", "SupCon on boxes", "few-shot", "distillation")
 # The teacher's boxes, once or twice; the thresholds, for accepted and for doubtful boxes; the values at the end.
 WAITS = {"our additions": 5, "anchors in float16": 4}
 
