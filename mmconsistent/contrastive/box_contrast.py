@@ -81,7 +81,7 @@ class BoxContrast(TrainableModel):
     def init_weights(self) -> None:
         self.encoder.backbone.init_weights()
 
-    def forward(self, images: Tensor, boxes: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, images: Tensor, boxes: Tensor) -> Tensor:
         """Pixels (B, 3, H, W) in 0..255, and (K, 5) boxes after the position of their image -> embeddings (K, D)."""
         finest, *coarser = (lateral(maps) for lateral, maps in zip(self.laterals, self.encoder(images), strict=True))
         joined = sum((F.interpolate(maps, finest.shape[2:], mode="bilinear") for maps in coarser), finest).float()
