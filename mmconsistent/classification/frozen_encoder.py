@@ -1,4 +1,4 @@
-"""A frozen vision transformer as an encoder, whose features a training run computes once for each image."""
+"""Frozen encoders, whose features a training run computes once for each image."""
 
 import hashlib
 from collections.abc import Mapping
@@ -17,28 +17,20 @@ DEPTHS = (0.5, 0.75, 1)  # earlier blocks keep the textures that tell fine class
 MAX_REMEMBERED = 100_000  # images; further ones are computed each time
 
 
-class FrozenEncoder(Encoder):
-    """Joins the class token, the mean patch and the largest value of each channel, from three blocks."""
+class RememberingEncoder(Encoder):
+    """An encoder that, while nothing in it trains, can compute each image's features once."""
 
-    def __init__(self, backbone: Mapping[str, Any], grid_pooling: None = None) -> None:
-        super().__init__(backbone)
-        if not is_plain_vit(self.backbone.name) or self.backbone.new_positions:
-            raise UserError(
-                f"This recipe freezes a plain ViT with its own position table, which '{self.backbone.name}' is not. "
-                "Train that backbone with a recipe such as cassava_supcon_tiny."
-            )
-        vit = self.backbone.model
-        self.blocks = sorted({max(0, round(depth * len(vit.blocks)) - 1) for depth in DEPTHS})
-        self.width *= len(self.blocks) * (3 if vit.num_prefix_tokens else 2)
-        self.train_last_blocks(0)
-        self._memory: dict[bytes, Tensor] | None = None
+    _memory: dict[bytes, Tensor] | None = None
 
     def remember_features(self) -> None:
         """From now on, keep each image's features by its pixels. Call it once the weights are loaded."""
-        weights = hashlib.sha256(repr([self.backbone.name, self.backbone.timm_args]).encode())
+        weights = hashlib.sha256(repr([self.width, self.backbone.name, self.backbone.timm_args]).encode())
         for tensor in self.state_dict().values():
             weights.update(tensor.cpu().contiguous().numpy().data)
         self._memory = _shared_memory(weights.hexdigest())
+
+    def forget_features(self) -> None:
+        self._memory = None
 
     def forward(self, images: Tensor) -> Tensor:
         if self._memory is None:
@@ -52,6 +44,25 @@ class FrozenEncoder(Encoder):
         if len(self._memory) < MAX_REMEMBERED:
             self._memory.update(computed)
         return torch.stack([computed[key] if key in computed else self._memory[key] for key in keys]).to(self.mean)
+
+    def _compute(self, images: Tensor) -> Tensor:
+        return super().forward(images)
+
+
+class FrozenEncoder(RememberingEncoder):
+    """Joins the class token, the mean patch and the largest value of each channel, from three blocks."""
+
+    def __init__(self, backbone: Mapping[str, Any], grid_pooling: None = None) -> None:
+        super().__init__(backbone)
+        if not is_plain_vit(self.backbone.name) or self.backbone.new_positions:
+            raise UserError(
+                f"This recipe freezes a plain ViT with its own position table, which '{self.backbone.name}' is not. "
+                "Train that backbone with a recipe such as cassava_supcon_tiny."
+            )
+        vit = self.backbone.model
+        self.blocks = sorted({max(0, round(depth * len(vit.blocks)) - 1) for depth in DEPTHS})
+        self.width *= len(self.blocks) * (3 if vit.num_prefix_tokens else 2)
+        self.train_last_blocks(0)
 
     def _compute(self, images: Tensor) -> Tensor:
         vit, pooled = self.backbone.model, []
