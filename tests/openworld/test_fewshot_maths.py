@@ -13,7 +13,7 @@ from mmconsistent.engine.interfaces import Step
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.errors import UserError
 from mmconsistent.openworld import FewShotLearner
-from mmconsistent.openworld.fewshot.defence import Defence, harmonic_mean, perturb
+from mmconsistent.openworld.fewshot.defence import ATTACKS, Defence, harmonic_mean, perturb
 from mmconsistent.openworld.fewshot.episodes import EpisodeSampler
 from mmconsistent.openworld.fewshot.evaluator import mean_and_interval
 from mmconsistent.openworld.fewshot.gaussians import (
@@ -97,6 +97,13 @@ def test_covamnet():
     assert (covariance_similarities(random(3, 9, 4), [random(2, 9, 4, seed=1)]) >= 0).all()
 
 
+def test_covamnet_prefers_the_shape_of_a_class_to_its_spread():
+    diagonal = random(2, 50, 1).expand(-1, -1, 2)
+    query, support = diagonal[:1], [diagonal[1:], 10 * random(1, 50, 2, seed=1)]
+    assert covariance_similarities(query, support).sum(2).argmax() == 1
+    assert build(MODELS, {"type": "CovaMNet"}, sizes=Sizes(50, 2, 7)).eval()(query, support).argmax() == 0
+
+
 def test_the_divergence_between_gaussians():
     assert gaussian_kl(normal(0.0, 1.0), normal(0.0, 4.0)).item() == pytest.approx(0.318147, abs=1e-5)
     assert gaussian_kl(normal(0.0, 4.0), normal(0.0, 1.0)).item() == pytest.approx(0.806853, abs=1e-5)
@@ -108,13 +115,11 @@ def test_the_divergence_between_gaussians():
     assert both[0, 0].item() == pytest.approx(-both[0, 1].item())
 
 
-def test_adm_with_slots_pairs_each_class_with_its_own_dn4_score():
-    method = build(MODELS, {"type": "ADM", "slots": 3}, sizes=Sizes(9, 4, 7)).eval()
+def test_adm_pairs_each_class_with_its_own_dn4_score():
+    method = build(MODELS, {"type": "ADM"}, sizes=Sizes(9, 4, 7)).eval()
     queries, support = random(5, 9, 4), random(3, 2, 9, 4, seed=1)
     expected = kl_scores(queries, support) + dn4_scores(queries, support, 1)
     torch.testing.assert_close(method(queries, support), expected, atol=1e-3, rtol=1e-4)
-    with pytest.raises(UserError, match="3 slots"):
-        method(queries, support[:2])
 
 
 def test_the_regularisers():
@@ -144,6 +149,12 @@ def test_perturbations_stay_small_and_raise_the_loss_even_of_a_sure_model(attack
     assert (margins[1] < margins[0]).all()
     assert weights.grad is None
     assert torch.equal(perturb(classify, images, labels, attack, 0), images)
+
+
+def test_pgd_reaches_the_edge_of_a_wide_range_from_any_start():
+    images, weights, labels = torch.full((6, 3, 4, 4), 127.0), random(48, 2), torch.arange(6) % 2
+    moved = [perturb(lambda pixels: pixels.flatten(1) @ weights, images, labels, attack, 0.2) for attack in ATTACKS]
+    torch.testing.assert_close(*moved)
 
 
 def test_fgsm_follows_the_cross_entropys_gradient():

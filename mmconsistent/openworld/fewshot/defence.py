@@ -14,7 +14,7 @@ from mmconsistent.openworld.divergences import symmetric_kl
 from mmconsistent.openworld.fewshot.gaussians import fit_gaussian, gaussian_kl, task_conditioned_distance
 
 ATTACKS = ("fgsm", "pgd")
-PGD_STEPS = 10  # of one grey level each
+PGD_STEPS = 10
 
 
 @torch.enable_grad()
@@ -32,7 +32,8 @@ def perturb(
     moved, steps = images, [radius]
     if attack == "pgd":
         noise = 2 * torch.rand(images.shape, generator=generator).to(images) - 1
-        moved, steps = (images + radius * noise).clamp(lowest, highest), [1.0] * PGD_STEPS
+        # The paper's step is one grey level. Above its ε of 0.02, ten of those could not cross the allowed range.
+        moved, steps = (images + radius * noise).clamp(lowest, highest), [max(1, 2 * radius / PGD_STEPS)] * PGD_STEPS
     for step in steps:
         moved = moved.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(_uphill(classify(moved), labels), moved)

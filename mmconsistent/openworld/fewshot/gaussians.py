@@ -29,7 +29,7 @@ def gaussian_kl(first: Gaussian, second: Gaussian) -> Tensor:
     """KL(first ‖ second), broadcast over the leading dimensions. Values that are not finite give NaN, not an error."""
     first_root, second_root = (torch.linalg.cholesky_ex(gaussian.covariance).L for gaussian in (first, second))
     precision = _inverse_from_root(second_root)
-    trace = (precision * first.covariance).sum((-2, -1))
+    trace = torch.einsum("...ij,...ij->...", precision, first.covariance)  # it forms no matrix for each pair
     log_ratio = _log_determinant(second_root) - _log_determinant(first_root)
     return (trace + _squared_distance(first, second, precision) + log_ratio - first.mean.shape[-1]) / 2
 
@@ -47,8 +47,8 @@ def _inverse_from_root(root: Tensor) -> Tensor:
 
 
 def _squared_distance(first: Gaussian, second: Gaussian, precision: Tensor) -> Tensor:
-    difference = (first.mean - second.mean)[..., None, :]
-    return (difference @ precision * difference).sum((-2, -1))
+    difference = first.mean - second.mean
+    return (torch.einsum("...i,...ij->...j", difference, precision) * difference).sum(-1)
 
 
 def _log_determinant(root: Tensor) -> Tensor:
