@@ -154,6 +154,7 @@ def test_the_open_world_examples_run_as_documented(page, tmp_path, monkeypatch, 
     monkeypatch.setattr(fitting, "load_recipe", short_and_offline)
     monkeypatch.setattr(fitting, "default_size", lambda: "tiny")
     monkeypatch.setattr(TimmBackbone, "init_weights", lambda self: None)
+    monkeypatch.setattr("mmconsistent.openworld.fewshot.predictor.PRETRAINED_SIZE", 28)
     for seed, (folder, classes, count) in enumerate(
         [
             ("my-classes", range(9), 8),

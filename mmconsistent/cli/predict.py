@@ -8,10 +8,14 @@ from mmconsistent.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s MODEL INPUT --out PATH [options]\n       %(prog)s INPUT --examples DIR --out PATH [options]"
+    )
     parser.add_argument(
         "model", metavar="MODEL", help="a run folder, a checkpoint, an exported file, or another library's detector"
     )
-    parser.add_argument("input", metavar="INPUT", help="an image, a folder of images, or a video")
+    source = parser.add_argument("input", metavar="INPUT", help="an image, a folder of images, or a video")
+    source.required = False  # MODEL may be left out; with nargs="?", no option could stand between the two
     parser.add_argument(
         "--out", required=True, type=Path, metavar="PATH", help="a new file or folder; for a video, also a .mp4 file"
     )
@@ -28,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--flips", action="store_true", help="classifiers: also average over the mirrored image")
     parser.add_argument(
-        "--examples", metavar="DIR", help="classify by a few images of each class; MODEL may be a backbone"
+        "--examples", metavar="DIR", help="classify by a few images of each class; MODEL may be a backbone, or left out"
     )
     parser.add_argument("--select", type=int, metavar="N", help="write the N images to label next, for your tool")
     parser.add_argument("--exclude", nargs="+", default=[], metavar="DIR", help="with --select: never these images")
@@ -43,6 +47,10 @@ def run(args: argparse.Namespace) -> int:
     from mmconsistent.workflows.predicting import check_request, predict_to_files
     from mmconsistent.workflows.prediction_files import OutputPaths
 
+    if args.input is None:
+        if args.examples is None:
+            raise UserError("Give a MODEL and an INPUT. Only --examples needs no model.")
+        args.model, args.input = None, args.model
     options = {name: getattr(args, name) for name in ("threshold", "flips", "image_size", "examples", "device")}
     if args.select is not None or args.exclude:
         return _select(args, options)

@@ -13,9 +13,11 @@ from mmconsistent.inference.exported import exported_predictor, is_exported, ope
 from mmconsistent.inference.options import check_detector_options
 from mmconsistent.workflows.models import ClassificationModel, DetectionModel, Model
 
+EXAMPLES_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+
 
 def load(
-    model: StrPath,
+    model: StrPath | None = None,
     *more_models: StrPath,
     threshold: float | None = None,
     flips: bool = False,
@@ -31,10 +33,14 @@ def load(
         flips: For a classifier, also average over the mirrored image.
         image_size: For a detector, the long side to look at in place of the one that it was scored at.
         examples: A folder with a few images of each class, among which images are then classified. ``model`` is a
-            few-shot model, a timm name or a backbone file.
+            few-shot model, a timm name or a backbone file; by default it is DINOv2-S.
         device: "cpu", "cuda" or "cuda:1". By default a checkpoint takes the GPU if there is one, and an exported
             file the CPU.
     """
+    if model is None:
+        if examples is None:
+            raise UserError("Name a model, or give `examples` to classify by.")
+        model = EXAMPLES_BACKBONE
     sources = (model, *more_models)
     check_detector_options(threshold, image_size)
     predictor: Any

@@ -17,10 +17,11 @@ from mmconsistent.engine.checkpoint import Checkpoint, load_checkpoint, restore_
 from mmconsistent.engine.devices import chosen_device
 from mmconsistent.errors import UserError
 from mmconsistent.openworld.fewshot.learner import FewShotLearner
+from mmconsistent.openworld.fewshot.methods import NearestClassMean
 from mmconsistent.openworld.samples import Squares, read_samples
 
 PRETRAINED_SIZE = 224
-MAX_EXAMPLES = 2000  # their feature maps are held in memory
+MAX_EXAMPLES = 2000  # a few-shot model holds their feature maps in memory
 
 
 class FewShotPredictor:
@@ -63,7 +64,10 @@ class FewShotPredictor:
         return self.learner.method(queries, self.support).softmax(1).cpu().numpy()
 
     def _describe(self, images: Tensor) -> Tensor:
-        return torch.cat([self.learner(group.to(self.device)) for group in images.split(16)])
+        described = (self.learner(group.to(self.device)) for group in images.split(16))
+        if isinstance(self.learner.method, NearestClassMean):  # it reads only the mean, so the maps need not be kept
+            described = (descriptors.mean(1, keepdim=True) for descriptors in described)
+        return torch.cat(list(described))
 
 
 def _few_shot_checkpoint(path: Path) -> Checkpoint | None:
