@@ -1,10 +1,12 @@
-# IIC for a CPU and a user's photos: the heads learn on a frozen ImageNet backbone.
+# Discovery for a CPU and a user's photos. A neighbour graph of DINOv2's frozen features gives groups of any sizes, and
+# IIC's heads learn them.
 _base_ = "discovery_iic.py"
 
-data = dict(root="data/known", image_size=96, new_classes=3)
-batches = dict(batch_size=32, small_views=0, augment=dict(hue=0.0, solarise=[]))
+data = dict(root="data/known", image_size=168, new_classes=3)  # 12 × 12 patches
+batches = dict(_delete_=True, type="GraphBatches", batch_size=128)
 model = dict(
-    backbone=dict(name="mobilenetv4_conv_small.e2400_r224_in1k", weights="pretrained"),
+    backbone=dict(name="vit_small_patch14_dinov2.lvd142m", weights="pretrained"),
+    heads=1,
     overclustering=3,
     hidden=256,
     projected=64,

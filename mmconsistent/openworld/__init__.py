@@ -3,6 +3,7 @@
 from mmconsistent.openworld.discovery.batches import DiscoveryBatches
 from mmconsistent.openworld.discovery.data import DiscoveryData
 from mmconsistent.openworld.discovery.evaluator import DiscoveryEvaluator
+from mmconsistent.openworld.discovery.graph_batches import GraphBatches
 from mmconsistent.openworld.discovery.model import Discoverer
 from mmconsistent.openworld.distillation.batches import DistillationBatches
 from mmconsistent.openworld.distillation.evaluator import DistillationEvaluator
@@ -25,5 +26,6 @@ __all__ = [
     "EpisodeEvaluator",
     "FewShotData",
     "FewShotLearner",
+    "GraphBatches",
     "SampleData",
 ]

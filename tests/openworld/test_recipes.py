@@ -1,5 +1,6 @@
 import csv
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 
 import mmconsistent
+from mmconsistent.classification.frozen_encoder import RememberingEncoder
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification
 from mmconsistent.engine.checkpoint import load_checkpoint, restore_model
@@ -133,6 +135,30 @@ def test_new_images_are_classified_from_a_few_examples(colours, tmp_path):
         mmconsistent.load(tmp_path / "run")
 
 
+def test_examples_need_no_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("mmconsistent.workflows.opening.EXAMPLES_BACKBONE", "conv64f")
+    monkeypatch.setattr("mmconsistent.openworld.fewshot.predictor.PRETRAINED_SIZE", 16)
+    monkeypatch.setattr("mmconsistent.backbones.TimmBackbone.init_weights", lambda self: None)
+    examples, photos = (write_colours(tmp_path / name, (20, 21), 2, seed) for seed, name in enumerate(("few", "new")))
+    command = ["predict", str(photos), "--out", str(tmp_path / "found.csv")]
+    assert main(command) == 2
+    assert "Give a MODEL and an INPUT" in capsys.readouterr().err
+    assert main([*command, "--examples", str(examples)]) == 0
+    assert [row["label"] for row in rows_of(tmp_path / "found.csv")] == ["c20", "c20", "c21", "c21"]
+    with pytest.raises(UserError, match="Name a model"):
+        mmconsistent.load()
+
+
+def test_a_covamnet_of_format_1_opens_and_resumes_with_unscaled_covariances(colours, tmp_path):
+    run("fewshot_covamnet", colours, tmp_path / "run", 1)
+    assert restore_model(load_checkpoint(tmp_path / "run")).method.unit_covariance
+    (tmp_path / "old").mkdir()
+    torch.save(torch.load(tmp_path / "run/step_1.pth") | {"format_version": 1}, tmp_path / "old/step_1.pth")
+    assert not restore_model(load_checkpoint(tmp_path / "old/step_1.pth")).method.unit_covariance
+    run("fewshot_covamnet", colours, tmp_path / "old", 2, resume=True)
+    assert not restore_model(load_checkpoint(tmp_path / "old/step_2.pth")).method.unit_covariance
+
+
 def test_a_users_folder_is_sorted_into_its_classes(tmp_path):
     known, photos = write_colours(tmp_path / "known", (0, 1), 12), write_colours(tmp_path / "new", (2, 3), 12)
     (photos / "broken.jpg").write_bytes(b"no image")
@@ -150,6 +176,24 @@ def test_a_users_folder_is_sorted_into_its_classes(tmp_path):
     assert "accuracy" not in metrics
     assert Image.open(tmp_path / "run/groups.jpg").width > 1000
     assert mmconsistent.predict(tmp_path / "run", tmp_path / "run" / rows[0]["image"])[0].names[0] == rows[0]["label"]
+
+
+def test_the_default_recipe_finds_groups_of_unequal_size_and_encodes_each_image_once(tmp_path, monkeypatch):
+    known, photos = write_colours(tmp_path / "known", (0, 1), 6), write_colours(tmp_path / "new", [2], 40)
+    write_colours(photos, [3], 12)
+    encoded, compute = [], RememberingEncoder._compute
+    monkeypatch.setattr(
+        RememberingEncoder, "_compute", lambda own, rows: encoded.append(len(rows)) or compute(own, rows)
+    )
+    settings = {"data.unlabeled": str(photos), "data.new_classes": 2}
+    settings |= {"model.backbone.name": "conv64f", "model.backbone.timm_args": None}  # instance norm would hide colours
+    run("discovery_tiny", known, tmp_path / "run", 80, settings, seed=1)
+    groups = Counter((row["image"].split("/")[-2], row["label"]) for row in rows_of(tmp_path / "run/groups.csv"))
+    assert sorted(groups.values()) == [12, 40]
+    assert len({label for _, label in groups}) == 2
+    assert sum(encoded) == 64
+    with pytest.raises(UserError, match="nothing to train"):
+        run("discovery_tiny", known, tmp_path / "full", 1, settings | {"stages.discover.model.encoder": "full"})
 
 
 def test_a_benchmarks_hidden_labels_reach_no_batch(colours):

@@ -31,6 +31,11 @@ def clustering_accuracy(truth: np.ndarray, groups: np.ndarray) -> float:
     return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(truth))
 
 
+def kmeans_groups(features: np.ndarray, count: int) -> np.ndarray:
+    """The yardstick: the best of ten starts, on features of unit length."""
+    return KMeans(count, n_init=10, random_state=0).fit_predict(unit_rows(np.nan_to_num(features)))
+
+
 @EVALUATORS.register_module()
 class DiscoveryEvaluator(Evaluator):
     """``known_accuracy`` on validation images; and where the new classes' labels exist, the groups against them.
@@ -57,7 +62,6 @@ class DiscoveryEvaluator(Evaluator):
         sizes = np.bincount(best.argmax(1), minlength=data.new_classes)
         scores = {}
         if (truth := data.hidden_labels) is not None:
-            kmeans = KMeans(data.new_classes, n_init=10, random_state=0).fit_predict(unit_rows(np.nan_to_num(features)))
             scores = {
                 "accuracy": clustering_accuracy(truth, best.argmax(1)),
                 "nmi": float(normalized_mutual_info_score(truth, best.argmax(1))),
@@ -66,7 +70,7 @@ class DiscoveryEvaluator(Evaluator):
                 "task_agnostic_accuracy": clustering_accuracy(
                     truth, np.hstack([known, best]).argmax(1) - known.shape[1]
                 ),
-                "kmeans_accuracy": clustering_accuracy(truth, kmeans),
+                "kmeans_accuracy": clustering_accuracy(truth, kmeans_groups(features, data.new_classes)),
             }
         if len(data.val):
             on_known = map_images(outputs, data.val.read, len(data.val), data.image_size)[1]

@@ -28,12 +28,21 @@ def joint_logits(known: Tensor, groups: Tensor) -> Tensor:
     return torch.cat([known[:, None].expand(-1, groups.shape[1], -1, -1), groups], 3).float() / TEMPERATURE
 
 
-def swapped_cross_entropy(known: Tensor, groups: Tensor, labels: Tensor, large_views: int) -> Tensor:
-    """(H,) each large view's target supervises every other view. ``labels`` (B,) is negative for no label."""
+def swapped_cross_entropy(
+    known: Tensor, groups: Tensor, labels: Tensor, large_views: int, assigned: Tensor | None = None
+) -> Tensor:
+    """(H,) each large view's target supervises every other view. ``labels`` (B,) is negative for no label.
+
+    ``assigned`` (B,) gives the unlabelled images' groups, in place of Sinkhorn's groups of equal size.
+    """
     log_probabilities, unlabeled = joint_logits(known, groups).log_softmax(3), labels < 0
     targets = torch.zeros_like(log_probabilities[:large_views])
     targets[:, :, ~unlabeled] = one_hot(labels[~unlabeled], targets.shape[3]).float()
-    targets[:, :, unlabeled] = pad(sinkhorn(groups[:large_views, :, unlabeled]), (known.shape[2], 0))
+    if assigned is None:
+        shares = sinkhorn(groups[:large_views, :, unlabeled])
+    else:
+        shares = one_hot(assigned[unlabeled], groups.shape[3]).float()
+    targets[:, :, unlabeled] = pad(shares, (known.shape[2], 0))
     other_views = (log_probabilities.sum(0) - log_probabilities[:large_views]) / (len(known) - 1)
     return -(targets * other_views).sum(3).mean((0, 2))
 

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from mmconsistent.classification.augment import augmented_images
 from mmconsistent.classification.classifier import Classifier, weights_below
 from mmconsistent.classification.encoder import USUAL_BLOCKS
+from mmconsistent.classification.frozen_encoder import RememberingEncoder
 from mmconsistent.contrastive.gather import gather_with_gradient
 from mmconsistent.engine.checks import check_count
 from mmconsistent.engine.distributed import gather_rows
@@ -88,6 +89,8 @@ class Discoverer(Classifier):
 
     task = "openworld"
     has_named_classes = False
+    encoder_type = RememberingEncoder
+    encoder: RememberingEncoder
     head: Any
 
     def __init__(
@@ -117,6 +120,7 @@ class Discoverer(Classifier):
 
     def begin_stage(self, data: Any, resumed: bool, encoder: str = "full", blocks: int = USUAL_BLOCKS) -> None:
         self.encoder.train_part(encoder, blocks)
+        self.encoder.forget_features()  # an earlier stage may have stored them
 
     def start_from(self, weights: Mapping[str, Tensor], classes: tuple[str, ...]) -> None:
         self.encoder.start_from(weights_below("encoder.", weights))
@@ -128,29 +132,36 @@ class Discoverer(Classifier):
             if isinstance(module, Prototypes):
                 module.rescale()
         labels = gather_rows(batch["labels"].to(device))
-        crops = [augmented_images(crop, device) for crop in batch["crops"]]  # each (n, V, 3, S, S)
-        with step.autocast():
-            features = torch.cat(
-                [self.encoder(views.flatten(0, 1)).unflatten(0, views.shape[:2]) for views in crops], 1
-            )
-        features = features.float()
+        features, large_views = self._features(batch, step)
         if (labels >= 0).all():
             logits = gather_with_gradient(self.head.known(features)) / losses.TEMPERATURE  # (B, V, C)
             values = {"loss": cross_entropy(logits.mT, labels[:, None].expand(logits.shape[:2]))}
         else:
             cosines = self.head.cosines(features.flatten(0, 1))
             gathered = (gather_with_gradient(own.unflatten(0, features.shape[:2])) for own in cosines)
+            assigned = gather_rows(batch["groups"].to(device)) if "groups" in batch else None
             values = self._discovery_losses(
-                *(own.movedim(0, -2) for own in gathered), labels=labels, large_views=crops[0].shape[1]
+                *(own.movedim(0, -2) for own in gathered), labels=labels, large_views=large_views, assigned=assigned
             )
         step.backward(values["loss"])
         return {name: value.detach() for name, value in values.items()}
 
-    def _discovery_losses(self, *cosines: Tensor, labels: Tensor, large_views: int) -> dict[str, Tensor]:
+    def _features(self, batch: MicroBatch, step: Step) -> tuple[Tensor, int]:
+        """(n, V, D), and how many of the views are large."""
+        device = self.logit_shift.device
+        if "features" in batch:
+            return batch["features"].to(device), batch["features"].shape[1]
+        crops = [augmented_images(crop, device) for crop in batch["crops"]]  # each (n, V, 3, S, S)
+        with step.autocast():
+            features = [self.encoder(views.flatten(0, 1)).unflatten(0, views.shape[:2]) for views in crops]
+        return torch.cat(features, 1).float(), crops[0].shape[1]
+
+    def _discovery_losses(
+        self, *cosines: Tensor, labels: Tensor, large_views: int, assigned: Tensor | None
+    ) -> dict[str, Tensor]:
         known, groups, fine_groups = cosines
-        per_head, fine = (
-            losses.swapped_cross_entropy(known, own, labels, large_views) for own in (groups, fine_groups)
-        )
+        per_head = losses.swapped_cross_entropy(known, groups, labels, large_views, assigned)
+        fine = losses.swapped_cross_entropy(known, fine_groups, labels, large_views)
         self.head.losses.lerp_(per_head.detach(), 1 - HEAD_LOSS_DECAY)
         base = (per_head.mean() + fine.mean()) / 2
         inter = losses.inter_class_divergence(known, groups, labels)
