@@ -1,0 +1,1 @@
+"""Few-shot learning on Omniglot, and discovery on any class folders."""
