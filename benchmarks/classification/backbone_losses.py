@@ -1,12 +1,11 @@
 """SupCon against cross-entropy at equal tuning, as the loss that trains a MobileNet.
 
-With the first seed, the validation split picks each loss's backbone rate for each training set. The test split is
-reported, for every seed.
+The validation split picks each loss's backbone rate for each training set, and the test split is reported.
 """
 
 import argparse
+from itertools import product
 from pathlib import Path
-from statistics import fmean
 
 from benchmarks.classification.short_runs import Scores, short_run
 
@@ -24,22 +23,16 @@ CLASSIFIER_STEPS = 320
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    print("training set | loss | seed | validation, by rate factor | test | mean test so far")
-    chosen: dict[tuple[str, str], float] = {}
-    tests: dict[tuple[str, str], list[float]] = {(name, loss): [] for name in SETS for loss in LOSSES}
-    for seed in range(args.seeds):
-        for row, scores in tests.items():
-            if seed and row[1] == "frozen":
-                continue
-            factors = [chosen[row]] if seed else [1.0] if row[1] == "frozen" else RATE_FACTORS
-            runs = {factor: _run(args.data, *row, factor, seed) for factor in factors}
-            chosen[row] = max(runs, key=lambda factor: runs[factor].val)
-            scores.append(runs[chosen[row]].test)
-            on_val = {factor: round(run.val, 1) for factor, run in runs.items()}
-            print(*row, seed, on_val, f"{scores[-1]:.1f}", f"{fmean(scores):.1f}", sep=" | ", flush=True)
+    print("training set | loss | validation, by rate factor | test")
+    for name, loss in product(SETS, LOSSES):
+        factors = [1.0] if loss == "frozen" else RATE_FACTORS
+        runs = {factor: _run(args.data, name, loss, factor, args.seed) for factor in factors}
+        on_val = {factor: round(run.val, 1) for factor, run in runs.items()}
+        chosen = max(runs.values(), key=lambda run: run.val)
+        print(f"{name} | {loss} | {on_val} | {chosen.test:.1f}", flush=True)
 
 
 def _run(data: Path, training_set: str, loss: str, rate_factor: float, seed: int) -> Scores:
