@@ -21,7 +21,8 @@ def train_peer(weights: Path, data: DetectionData, image_size: int, folder: Path
     os.environ.update(
         YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", ULTRALYTICS_SAFE_LOAD="1", YOLO_CONFIG_DIR=str(folder)
     )
-    import ultralytics
+    import ultralytics.data.utils
+    import ultralytics.utils.torch_utils
 
     ultralytics.settings.update({"sync": False})
     ultralytics.data.utils.check_font = lambda *_: None  # it would download one
