@@ -11,6 +11,7 @@ model = dict(
             backbone=dict(type="TimmBackbone", name="vit_base_patch14_dinov2.lvd142m"),
             neck=dict(type="ViTPyramid", out_channels=128, width=256, blocks=3),
             bbox_head=dict(_wide),
+            refiner=dict(crop_size=64),
         )
     ),
     ema_decay=0.998,
@@ -18,7 +19,6 @@ model = dict(
 
 optim_wrapper = dict(type="AmpOptimWrapper", optimizer=dict(lr=1e-3, fused=False))
 _gently = dict(optimizer=dict(lr=5e-4), lr_factors=dict(backbone=0.1), layer_decay=0.8)
-_both = [dict(type="MovingAverageTeacher"), dict(type="FrozenTeacher", student="main")]
 stages = dict(
     vit=dict(
         steps=1500,
@@ -26,12 +26,8 @@ stages = dict(
         batches=dict(unlabeled=0),
         optim_wrapper=dict(_gently),
     ),
+    vit_again=dict(steps=1500, model=dict(student="vit"), optim_wrapper=dict(_gently)),
     main=dict(steps=3000, model=dict(teacher=dict(type="FrozenTeacher", student="vit"))),
-    vit_again=dict(
-        steps=1500,
-        model=dict(student="vit", teacher=dict(type="FusedTeacher", teachers=_both)),
-        optim_wrapper=dict(_gently),
-    ),
 )
 lr_schedule = dict(warmup_steps=200)
 train_cfg = dict(val_interval=500, checkpoint_interval=500)

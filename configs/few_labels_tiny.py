@@ -8,22 +8,21 @@ model = dict(
         vit=dict(
             backbone=dict(type="FrozenBackbones", backbones=[_vit, _edges]),
             neck=dict(type="ViTPyramid", out_channels=64, width=128, blocks=3, dropout=0.2, detail_strides=(4, 8)),
+            mosaic=0.7,
         )
     )
 )
 
-_both = [dict(type="MovingAverageTeacher"), dict(type="FrozenTeacher", student="main")]
+_as_stored = dict(flip=0.0, colour=False, warps=())  # the view that the teacher has seen
 stages = dict(
     vit=dict(
-        steps=600, model=dict(student="vit", unlabeled=dict(weight=0.0)), batches=dict(unlabeled=0, labeled_views=600)
+        steps=500, model=dict(student="vit", unlabeled=dict(weight=0.0)), batches=dict(unlabeled=0, labeled_views=400)
+    ),
+    vit_again=dict(
+        steps=400, model=dict(student="vit"), batches=dict(labeled=2, labeled_views=400, strong_view=_as_stored)
     ),
     main=dict(
         steps=1500, model=dict(teacher=dict(type="FrozenTeacher", student="vit")), batches=dict(labeled=2, unlabeled=6)
     ),
-    vit_again=dict(
-        steps=500,
-        model=dict(student="vit", teacher=dict(type="FusedTeacher", teachers=_both)),
-        batches=dict(labeled=2, labeled_views=600, strong_view=dict(flip=0.0, colour=False, warps=())),
-    ),
 )
-train_cfg = dict(val_interval=1500, checkpoint_interval=300)
+train_cfg = dict(val_interval=2400, checkpoint_interval=300)

@@ -1,5 +1,5 @@
-# What `fit detection` trains. A DINOv2 detector learns the labels and teaches a small detector; then it learns the
-# unlabelled images itself. --data-root is a data set in any format.
+# What `fit detection` trains. A DINOv2 detector learns the labels, then the unlabelled images from its own moving
+# average, and then teaches a small detector. --data-root is a data set in any format.
 runner_type = "StepRunner"
 custom_imports = dict(imports=["mmconsistent.detection"])
 seed = 0
@@ -28,7 +28,16 @@ model = dict(
         bbox_head=dict(_head),
         test_cfg=dict(_test_cfg),
     ),
-    other_detectors=dict(vit=dict(type="SingleStageDetector", bbox_head=dict(_head), test_cfg=dict(_test_cfg))),
+    other_detectors=dict(
+        vit=dict(
+            type="RefinedDetector",
+            bbox_head=dict(_head),
+            refiner=dict(
+                type="BoxRefiner", backbone=dict(type="TimmBackbone", name="resnet18.a1_in1k", norm_eval=True)
+            ),
+            test_cfg=dict(_test_cfg),
+        )
+    ),
     # This head's score estimates how well a box fits, so one threshold serves however many objects the pool holds.
     pseudo_filter=dict(type="FixedThreshold", threshold=0.3),
     unlabeled=dict(weight=1.0),

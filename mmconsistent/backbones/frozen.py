@@ -50,14 +50,15 @@ class FrozenBackbones(nn.Module):
         if self._store is None or not images.is_cpu:  # a GPU computes them faster than a disk returns them
             return self._compute(images)
         height, width = images.shape[2:]
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
         per_image = []
         for image in images:
             # Without the batch's padding, which would make an image's maps depend on its neighbours.
             own_height, own_width = (_used_length(image, axis) for axis in (1, 2))
             maps = self._store.get(image[:, :own_height, :own_width], self._compute_alone)
-            per_image.append([_padded(one, height / own_height, width / own_width) for one in maps])
+            per_image.append([_padded(one.to(dtype), height / own_height, width / own_width) for one in maps])
         stacked = (torch.stack(level) for level in zip(*per_image, strict=True))
-        return tuple(maps.to(images.dtype, memory_format=torch.channels_last) for maps in stacked)
+        return tuple(maps.contiguous(memory_format=torch.channels_last) for maps in stacked)
 
     def _compute(self, images: Tensor) -> tuple[Tensor, ...]:
         return tuple(maps for member in self.members for maps in member(images))

@@ -9,6 +9,8 @@ from mmconsistent.detection.detectors.asa import ASAAssigner, asa_assign
 from mmconsistent.detection.detectors.fam3d_head import FAM3DHead
 from mmconsistent.detection.detectors.point_head import PointHead
 from mmconsistent.detection.detectors.pyramid import ViTPyramid
+from mmconsistent.detection.detectors.refined import RefinedDetector
+from mmconsistent.detection.detectors.refiner import BoxRefiner
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
 from mmconsistent.detection.teaching.filters import CountThreshold, FixedThreshold, GMMThreshold
@@ -19,6 +21,7 @@ from mmconsistent.engine.runner import StepRunner
 
 __all__ = [
     "ASAAssigner",
+    "BoxRefiner",
     "ConsistentTeacher",
     "CountThreshold",
     "DetectionBatches",
@@ -33,6 +36,7 @@ __all__ = [
     "IoUAnchorHead",
     "MovingAverageTeacher",
     "PointHead",
+    "RefinedDetector",
     "StepRunner",
     "TimmBackbone",
     "ViTPyramid",

@@ -42,7 +42,7 @@ def adopt_detectors(recipe: Config, earlier: Mapping[str, Any]) -> None:
 
 
 def is_our_own(detector: Mapping[str, Any]) -> bool:
-    return kind_of(detector) is DenseDetector
+    return issubclass(kind_of(detector), DenseDetector)
 
 
 def set_backbone(recipe: Config, backbone: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from mmconsistent.workflows.comparison import drop_unlabeled
 from mmconsistent.workflows.planning import Plan
 
 SMALL_GPU_BYTES = 14 * 2**30
+OWN_DETECTOR_STEPS = 1.2  # in each of its two stages, for each step of the ViT's
 LEAST_SIZE_SHARE = 2 / 3  # of the recipe's image size, for a set whose objects are all large
 
 
@@ -37,10 +38,12 @@ def adjust_detection(
         tiles = sum(len(framing.tiles(sides)) for sides in data.labeled.sizes.tolist())
         recipe.evaluator.probe_images = recipe.evaluator.probe_images * len(data.labeled) // tiles
         scale_schedule(recipe, plan.steps(tiles, recipe.batches.labeled))
-        if options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
+        if has_own := options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
             _let_the_detector_teach(recipe)
-        elif cpu_has_bfloat16() and not torch.cuda.is_available():
-            recipe.stages.main.optim_wrapper = {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
+        if cpu_has_bfloat16() and not torch.cuda.is_available():
+            for name in ["vit"] if has_own else recipe.stages:
+                in_half = {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
+                recipe.stages[name].optim_wrapper = recipe.stages[name].get("optim_wrapper", {}) | in_half
     if earlier and not options.get("detector"):
         adopt_detectors(recipe, earlier)
     if not len(data.unlabeled.paths):
@@ -60,7 +63,7 @@ def _let_the_detector_teach(recipe: Config) -> None:
 
     The others are not scored, so that best.pth is the network that the user deploys.
     """
-    vit, steps = recipe.stages.vit, recipe.stages.vit.steps
+    vit, steps = recipe.stages.vit, round(OWN_DETECTOR_STEPS * recipe.stages.vit.steps)
     teachers = [{"type": "FrozenTeacher", "student": name} for name in ("vit", "tuned")]
     recipe.model.other_detectors.tuned = None
     recipe.model.ignore_above = None  # painting out would hide much of a crowded image

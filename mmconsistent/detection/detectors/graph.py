@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from torchvision.ops import nms
 
 from mmconsistent.detection.boxes import clip_boxes
+from mmconsistent.detection.detectors.postprocess import PostProcessor
 
 if TYPE_CHECKING:
     from mmconsistent.detection.detectors.base import Detector
@@ -61,12 +62,10 @@ class DetectorGraph(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         outputs, settings = self._candidates(images), self.settings
-        per_level = outputs.logits.split(outputs.level_sizes, 1)
-        scores = torch.cat([self._only_best(logits) for logits in per_level], 1).transpose(1, 2)  # (B, C, N)
-        survivors = suppress(outputs.boxes, scores, settings.max_per_img, settings.iou_threshold)
+        survivors = surviving_scores(outputs, settings)
         best_scores, pairs = pad(survivors.flatten(1), (0, settings.max_per_img)).topk(settings.max_per_img)
         pairs = pairs * (best_scores > 0)
-        anchors, labels = pairs % scores.shape[2], pairs // scores.shape[2]
+        anchors, labels = pairs % survivors.shape[2], pairs // survivors.shape[2]
         x1, y1, x2, y2 = outputs.boxes.gather(1, anchors[..., None].expand(-1, -1, 4)).clamp(min=0).unbind(2)
         height, width = images.shape[2:]
         boxes = torch.stack([x1.clamp(max=width), y1.clamp(max=height), x2.clamp(max=width), y2.clamp(max=height)], 2)
@@ -80,7 +79,7 @@ class DetectorGraph(nn.Module):
         The second starts from ONNX Runtime's anchors, since rounding may tip NMS one way or the other.
         """
         boxes, scores, labels, anchor_boxes, anchor_logits = actual
-        pairs = [(anchor_boxes, expected[3].numpy()), (anchor_logits, expected[4].numpy())]
+        pairs = self.compare_anchors(actual[3:], [values.numpy() for values in expected[3:]])
         level_sizes = self._candidates(images[:1]).level_sizes
         for image, found in enumerate(
             self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes)
@@ -91,15 +90,27 @@ class DetectorGraph(nn.Module):
                 pairs.append((np.sort(own[image][used], 0), np.sort(wanted, 0)))  # near-ties may swap places
         return pairs
 
+    def compare_anchors(
+        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Both hold the anchors' boxes and logits."""
+        return list(zip(actual, expected, strict=True))
+
     def _candidates(self, images: Tensor) -> Candidates:
         form = self.detector.input_format
         return self.detector.candidates(form.pad(form.normalise(images), form.padded_size(*images.shape[2:])))
 
-    def _only_best(self, logits: Tensor) -> Tensor:
-        """One level's (B, n, C) scores, with 0 for all but the ``nms_pre`` best."""
-        padded = pad(logits.flatten(1), (0, self.settings.nms_pre), value=-1e4)
-        lowest_kept = padded.topk(self.settings.nms_pre).values[:, -1]
-        return logits.sigmoid() * (logits >= lowest_kept[:, None, None])
+
+def surviving_scores(candidates: Candidates, settings: PostProcessor) -> Tensor:
+    """The (B, C, N) scores, with 0 for all but those that are among their level's best and pass NMS."""
+    per_level = candidates.logits.split(candidates.level_sizes, 1)
+    scores = torch.cat([_only_best(logits, settings.nms_pre) for logits in per_level], 1).transpose(1, 2)
+    return suppress(candidates.boxes, scores, settings.max_per_img, settings.iou_threshold)
+
+
+def _only_best(logits: Tensor, count: int) -> Tensor:
+    lowest_kept = pad(logits.flatten(1), (0, count), value=-1e4).topk(count).values[:, -1]
+    return logits.sigmoid() * (logits >= lowest_kept[:, None, None])
 
 
 def suppress(boxes: Tensor, scores: Tensor, limit: int, iou: float) -> Tensor:

@@ -36,13 +36,13 @@ class ViTPyramid(nn.Module):
         width = width or out_channels
         self.vit_maps = len(in_channels) - len(detail_strides)
         self.join = _projection(sum(in_channels[: self.vit_maps]), width, 1, dropout, bool(detail_strides))
-        self.blocks = nn.ModuleList(_block(width) for _ in range(blocks))
+        self.blocks = nn.ModuleList(depthwise_block(width) for _ in range(blocks))
         self.levels = nn.ModuleList(_resampler(width, out_channels, stride) for stride in strides)
         self.details = nn.ModuleList(
             _projection(channels, out_channels, strides[0] // stride, 0.0, True)
             for channels, stride in zip(in_channels[self.vit_maps :], detail_strides, strict=True)
         )
-        self.blend = _block(out_channels) if detail_strides else None
+        self.blend = depthwise_block(out_channels) if detail_strides else None
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
         joined = self.join(torch.cat(list(maps[: self.vit_maps]), 1))
@@ -63,7 +63,7 @@ def _projection(in_channels: int, channels: int, stride: int, dropout: float, st
     )
 
 
-def _block(width: int) -> nn.Module:
+def depthwise_block(width: int) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(width, width, 5, padding=2, groups=width),
         nn.GroupNorm(1, width),

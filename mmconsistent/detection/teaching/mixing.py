@@ -51,7 +51,8 @@ def pseudo_mosaic(batch: Batch) -> Batch:
 
 def _joined(samples: Sequence[DetDataSample], placements: Sequence[Placement], images: Tensor) -> DetDataSample:
     shape = tuple(images.shape[2:])
-    joined = DetDataSample(metainfo={"img_shape": shape, "pad_shape": shape, "batch_input_shape": shape})
+    shapes = dict.fromkeys(("img_shape", "pad_shape", "batch_input_shape"), shape)
+    joined = DetDataSample(metainfo={**shapes, "has_pseudo_boxes": True})
     for field in ("gt_instances", "ignored_instances"):
         if field in samples[0]:
             parts = [getattr(sample, field) for sample in samples]

@@ -44,6 +44,7 @@ def set_targets(labels: Sequence[PseudoLabels], weak: Sequence[Batch], strong: S
     sources = [sample for _, samples in weak for sample in samples]
     targets = [(sample, images.device) for images, samples in strong for sample in samples]
     for found, source, (target, device) in zip(labels, sources, targets, strict=False):
+        target.set_metainfo({"has_pseudo_boxes": True})
         for field, boxes in (("gt_instances", found.boxes), ("ignored_instances", found.doubtful)):
             if boxes is not None:
                 moved = transfer_pseudo_boxes(boxes, source, target)
