@@ -15,7 +15,7 @@ from mmconsistent.cli.main import main
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection import ConsistentTeacher, DetectionBatches
-from mmconsistent.detection.data.sets import read_photo
+from mmconsistent.detection.data.framing import read_photo
 from mmconsistent.detection.data.views import Photo
 from mmconsistent.detection.detectors.base import Batch
 from mmconsistent.detection.teaching.pseudo_labels import PseudoLabels

@@ -3,6 +3,7 @@ _base_ = "_base_/few_labels.py"
 
 _vit = dict(type="TimmBackbone", name="vit_small_patch14_dinov2.lvd142m")
 _edges = dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k", strides=(4, 8))
+data = dict(scouting=dict(images=1500, backbone=dict(type="TimmBackbone", name="mobilenetv3_large_100.ra_in1k")))
 model = dict(
     other_detectors=dict(
         vit=dict(

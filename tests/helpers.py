@@ -40,13 +40,14 @@ def quick_recipe(scenes, work_dir, settings=None, **options):
 SHRUNK = {  # timm's arguments, by the start of a backbone's name
     "vit": {"depth": 3, "embed_dim": 12, "num_heads": 2},
     "mobilenetv3": {"depth_multiplier": 0.1},
+    "resnet18": {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)},
     "resnet50": {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)},
 }
 
 
 def small_and_offline(recipe):
     """Gives a recipe's backbones random weights, and few, narrow blocks."""
-    for part in nested_dicts(recipe.model):
+    for part in nested_dicts([recipe.model, recipe.data]):
         if part.get("type") == "TimmBackbone":
             part.weights = None
             for family, arguments in SHRUNK.items():

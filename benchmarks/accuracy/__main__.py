@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import mmconsistent
-from benchmarks.accuracy.folds import write_fold
+from benchmarks.accuracy.folds import VARIANTS, write_fold
 from benchmarks.accuracy.peer import train_peer
 from mmconsistent.detection import DetectionData
 from mmconsistent.workflows.fit_data import FitData
@@ -28,10 +28,12 @@ def main() -> None:
     parser.add_argument("--work-dir", type=Path, required=True)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--compare", action="store_true", help="also run fit's labelled-only baseline")
+    parser.add_argument("--variant", choices=VARIANTS, default="photos")
+    parser.add_argument("--best-only", action="store_true", help="stop the default before the stage of fast.pth")
     args = parser.parse_args()
 
     folder, data = args.work_dir.absolute(), DetectionData(args.data_root, 384, percent=args.percent, fold=args.fold)
-    write_fold(data, fold := folder / "fold")
+    write_fold(data, fold := folder / "fold", args.variant)
     labeled, paths = fold / "labeled.json", {"val": fold / "val.json", "unlabeled": fold / "unlabeled"}
     results = json.loads(file.read_text()) if (file := folder / "results.json").exists() else {}
     for row in (row for row in args.rows if row not in results):
@@ -41,8 +43,11 @@ def main() -> None:
             scores = {"best.pth": train_peer(args.weights, data, image_size, folder / row)}
         else:
             options = {"detector": args.weights if row == "detector" else None, "compare": args.compare, "resume": True}
+            if args.best_only and row == "default":
+                options["cfg_options"] = {"stages.main.steps": 0}
             metrics = mmconsistent.fit("detection", labeled, **paths, work_dir=folder / row, size="tiny", **options)
-            scores = {name: model["mAP"] for name, model in metrics["models"].items()}
+            scores = {"best.pth": metrics["best"]["score"], "comparison": metrics.get("comparison")}
+            scores |= {name: model["mAP"] for name, model in metrics.get("models", {}).items()}
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         results[row] = scores | {"cpu_minutes": (time.process_time() - started) / 60, "peak_gb_so_far": peak}
         file.write_text(json.dumps(results, indent=2))

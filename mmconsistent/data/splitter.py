@@ -48,6 +48,7 @@ class Splitter(Generic[Labelled]):
         search: Whether to look for copies and neighbours of validation images, and not only for the same paths.
         pick_hard: The positions, among the images that are not held out, of a second set to be scored.
         more_settings: Those behind ``pick_hard``, which a resumed run must not change.
+        pick_unlabeled: A mask of the unlabelled images that are worth their cost. None keeps all.
     """
 
     history: SplitHistory
@@ -61,6 +62,7 @@ class Splitter(Generic[Labelled]):
     search: bool = True
     pick_hard: Callable[[Labelled], np.ndarray] | None = None
     more_settings: dict[str, Any] = field(default_factory=dict)
+    pick_unlabeled: Callable[[PathList], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         self._old_rules = self.history.is_format_1 and self.history.purpose == "new"
@@ -131,7 +133,12 @@ class Splitter(Generic[Labelled]):
         if not self._old_rules:  # a fold's hidden images are labelled ones, and the split of those is settled
             is_near[len(hidden) :] = self._neighbours(loose.paths)
         self._leave_out("unlabelled that are much like a validation image", is_near & ~is_copy)
-        return pool.subset(~is_copy & ~is_near)
+        pool = pool.subset(~is_copy & ~is_near)
+        if self.pick_unlabeled is not None:
+            picked = self.pick_unlabeled(pool.paths)
+            self._leave_out("unlabelled that the teacher has no time for (data.scouting.images)", ~picked)
+            pool = pool.subset(picked)
+        return pool
 
     @property
     def origin(self) -> str:

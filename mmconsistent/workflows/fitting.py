@@ -71,7 +71,7 @@ def fit(
         planned = continued(saved.meta.config, data)
     else:
         data.check(work_dir)
-        planned = plan(size, data, train_options, config)
+        planned = plan(size, data, {**train_options, "hours": hours}, config)
     recipe = load_recipe(planned, work_dir=work_dir, resume=resume, cfg_options=cfg_options, **train_options)
 
     check_top_level(recipe)

@@ -16,6 +16,7 @@ from mmconsistent.workflows.comparison import drop_unlabeled
 from mmconsistent.workflows.planning import Plan
 
 SMALL_GPU_BYTES = 14 * 2**30
+USUAL_HOURS = 0.75  # of the tiny recipe, on two cores
 OWN_DETECTOR_STEPS = 1.2  # in each of its two stages, for each step of the ViT's
 LEAST_SIZE_SHARE = 2 / 3  # of the recipe's image size, for a set whose objects are all large
 
@@ -25,7 +26,7 @@ def adjust_detection(
 ) -> None:
     """``earlier`` is the config of the model that the run starts from. Without a ``plan``, size and length stay."""
     recipe.data.percent = 100
-    data: Any = training_data(recipe)
+    data: Any = training_data(Config({**recipe, "data": {**recipe.data, "scouting": None}}))  # it needs the size
     earlier = earlier if earlier and "detector" in earlier["model"] else None  # the runner refuses any other
     if plan:
         most = options.get("image_size") or recipe.data.image_size
@@ -37,7 +38,10 @@ def adjust_detection(
         framing = Framing(size, tiling=tiling)
         tiles = sum(len(framing.tiles(sides)) for sides in data.labeled.sizes.tolist())
         recipe.evaluator.probe_images = recipe.evaluator.probe_images * len(data.labeled) // tiles
-        scale_schedule(recipe, plan.steps(tiles, recipe.batches.labeled))
+        scale_schedule(recipe, steps := plan.steps(tiles, recipe.batches.labeled))
+        if recipe.data.get("scouting"):  # a longer run has time for more images
+            longer = max(1, (options.get("hours") or 0) / USUAL_HOURS, (options.get("max_iters") or 0) / steps)
+            recipe.data.scouting.images = round(longer * recipe.data.scouting.images)
         if has_own := options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
             _let_the_detector_teach(recipe)
         if cpu_has_bfloat16() and not torch.cuda.is_available():

@@ -94,7 +94,7 @@ def test_fits_recipe_for_gpus_takes_a_step_in_each_stage(scenes, tmp_path):
     model = StepRunner(load_recipe(small_and_offline(recipe), cfg_options=settings)).train()
     logged = [record["train"] for record in read_history(tmp_path) if "train" in record]
     assert [values.get("pseudo_boxes_per_image", 0) > 0 for values in logged] == [False, True, True]
-    assert model.students == ["vit", "main", "vit"]
+    assert model.students == ["vit", "vit", "main"]
 
 
 def test_a_vit_backbone_brings_a_pyramid_and_layer_wise_rates(scenes, tmp_path):

@@ -39,7 +39,9 @@ FUSED = {
 VIT = {"type": "TimmBackbone", "name": "test_vit", "weights": None, "timm_args": {"depth": 3}}
 AS_IN_FIT = {
     "model.other_detectors.vit": {
-        "type": "SingleStageDetector",
+        "type": "RefinedDetector",
+        "refiner": {"type": "BoxRefiner", "backbone": {**VIT, "name": "test_resnet", "timm_args": {}}, "crop_size": 16},
+        "mosaic": 1.0,
         "backbone": VIT,
         "neck": {"type": "ViTPyramid", "out_channels": 8, "width": 32, "blocks": 1},
         "bbox_head": {"type": "PointHead", "feat_channels": 8, "norm_groups": 2, "stacked_convs": 1},

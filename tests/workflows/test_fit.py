@@ -12,9 +12,10 @@ import mmconsistent
 from mmconsistent.cli.main import main
 from mmconsistent.data.formats import read_classification, read_detection
 from mmconsistent.data.writers import write_detections
+from mmconsistent.detection.inference.alone import detector_alone
 from mmconsistent.detection.inference.exports import export_onnx
 from mmconsistent.detection.scoring.evaluator import DetectionEvaluator
-from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.checkpoint import load_checkpoint, save_checkpoint
 from mmconsistent.engine.config import config_text, plain, read_config
 from mmconsistent.engine.interfaces import Evaluation
 from mmconsistent.engine.runner import StepRunner
@@ -155,7 +156,7 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
 
 def test_without_unlabelled_images_no_stage_asks_for_them(scenes):
     recipe = plan("tiny", FitData("detection", [scenes]), {})
-    assert (total_steps(recipe), recipe.model.unlabeled.weight, recipe.batches.unlabeled) == (2600, 0, 0)
+    assert (total_steps(recipe), recipe.model.unlabeled.weight, recipe.batches.unlabeled) == (2400, 0, 0)
     assert recipe.stages.main.batches.unlabeled == 0
 
 
@@ -193,11 +194,11 @@ def test_fast_is_the_small_detector_alone_with_its_own_score(fitted):
 
 
 def test_the_vit_detector_exports_for_any_size(fitted, scenes, tmp_path):
-    checkpoint = load_checkpoint(max((fitted[0] / "run").glob("step_*.pth")))
-    assert checkpoint.meta.facts["students"][-1] == "vit"
+    checkpoint = detector_alone(load_checkpoint(max((fitted[0] / "run").glob("step_*.pth"))), "vit")
+    save_checkpoint(tmp_path / "vit.pth", checkpoint)
     assert "any batch and image size" in export_onnx(checkpoint, tmp_path / "vit.onnx")
     wide = Image.open(scenes / "val/val_0001.png").resize((90, 40))
-    expected, found = (mmconsistent.load(file)(wide, threshold=0) for file in (checkpoint.path, tmp_path / "vit.onnx"))
+    expected, found = (mmconsistent.load(tmp_path / name)(wide, threshold=0) for name in ("vit.pth", "vit.onnx"))
     assert len(expected.scores) > 5
     assert found.scores == pytest.approx(expected.scores, abs=1e-5)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from mmconsistent.data.canvases import Canvases
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
-from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.framing import read_photo
+from mmconsistent.detection.data.sets import DetectionData
 from mmconsistent.detection.data.step_sizes import choose_canvases, short_side_at, size_shares
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.data.images import read_image
 from mmconsistent.data.pixel_range import PixelRange
 from mmconsistent.detection.data.views import Photo, View, plain_view
 from mmconsistent.inference.cutting import Cutting
@@ -32,3 +34,14 @@ class Framing(Cutting[View]):
             box = photo.boxes[rng.integers(len(photo.boxes))][None]
             tiles = [tile for tile in tiles if tile.answers_for(box)[0]]
         return photo.crop(tiles[rng.integers(len(tiles))].window)
+
+
+def read_photo(images: DetectionSet, index: int, long_side: int) -> Photo:
+    """An image of an upright set, with the boxes that are training targets."""
+    span = images.span(index)
+    objects = ~images.crowd[span]
+    width, height = images.sizes[index].tolist()
+    pixels = read_image(images.paths[index], min_long_side=long_side, pixel_range=images.pixel_range)
+    return Photo(
+        pixels, (width, height), images.boxes[span][objects], images.labels[span][objects], images.paths[index]
+    )

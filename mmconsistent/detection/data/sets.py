@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,16 @@ from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import choose_source, has_split, read_detection
 from mmconsistent.data.formats.reading import AS_FORMAT_1
 from mmconsistent.data.formats.source import Source as LabelSource
-from mmconsistent.data.images import PathList, find_images, read_image
+from mmconsistent.data.images import PathList, find_images
 from mmconsistent.data.pixel_range import checked_range
 from mmconsistent.data.splits import split_hash
 from mmconsistent.data.splitter import Splitter, Unlabeled
 from mmconsistent.data.stored_split import StoredSplit
 from mmconsistent.detection.data.framing import Framing
-from mmconsistent.detection.data.views import Photo
+from mmconsistent.detection.data.scouting import Scouting
 from mmconsistent.engine.interfaces import TaskData
 from mmconsistent.engine.registry import DATA, call_with_settings
-from mmconsistent.engine.units import Pixels
+from mmconsistent.engine.units import Pixels, SettingsOf
 from mmconsistent.errors import UserError
 
 
@@ -51,6 +51,7 @@ class DetectionData(TaskData):
         drop_val_copies: Whether to search the training images for copies and neighbours of validation images, and
             leave those out.
         missing_labels: What an image without a label file is, as in ``read_detection``.
+        scouting: Settings of ``Scouting``, which thins a large unlabelled pool. None keeps every image.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class DetectionData(TaskData):
         pixel_range: Sequence[float] | None = None,
         missing_labels: str = "auto",
         tiling: float = 1.0,
+        scouting: Annotated[Mapping[str, Any], SettingsOf(Scouting)] | None = None,
     ) -> None:
         self.root, self.image_size, self.short_side = Path(root), image_size, short_side
         named = {"train": train or {"labels": ""}, "val": val, "unlabeled": unlabeled}
@@ -79,6 +81,7 @@ class DetectionData(TaskData):
         self.percent, self.fold, self.missing_labels, self.tiling = percent, fold, missing_labels, tiling
         self.keep_empty, self.min_side, self.drop_val_copies = keep_empty, min_side, drop_val_copies
         self._classes = classes
+        self._scouting = scouting and call_with_settings(Scouting, scouting, "data.scouting")
         if pixel_range is not None:
             self.pixel_range = checked_range(pixel_range)
         self._left_out: dict[str, int] = {}
@@ -177,7 +180,12 @@ class DetectionData(TaskData):
             percent=self.percent,
             fold=self.fold,
             search=self.drop_val_copies,
+            pick_unlabeled=self._scout if self._scouting else None,
         )
+
+    def _scout(self, paths: PathList) -> np.ndarray:
+        assert self._scouting
+        return self._scouting.choose(paths, self.labeled, self.framing)
 
     def _large_enough(self, pool: str, sizes: np.ndarray) -> np.ndarray:
         too_small = np.asarray(((sizes > 0) & (sizes < self.min_side)).any(1))
@@ -208,14 +216,3 @@ class DetectionData(TaskData):
     def _existing(self, relative: str | Sequence[str]) -> list[Path]:
         expected = [path for source in self.sources.values() for paths in source[:2] for path in each(paths)]
         return below(self.root, relative, expected, "a COCO, Pascal VOC or YOLO data set")
-
-
-def read_photo(images: DetectionSet, index: int, long_side: int) -> Photo:
-    """An image of an upright set, with the boxes that are training targets."""
-    span = images.span(index)
-    objects = ~images.crowd[span]
-    width, height = images.sizes[index].tolist()
-    pixels = read_image(images.paths[index], min_long_side=long_side, pixel_range=images.pixel_range)
-    return Photo(
-        pixels, (width, height), images.boxes[span][objects], images.labels[span][objects], images.paths[index]
-    )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
 from mmdet.structures import DetDataSample
+from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -103,5 +104,5 @@ class _RefinedGraph(DetectorGraph):
     def compare_anchors(
         self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        per_image = zip(zip(*actual, strict=True), zip(*expected, strict=True), strict=True)
-        return [pair for own, wanted in per_image for pair in matched_rows(own, wanted)]
+        own, wanted = (zip(boxes, expit(logits), strict=True) for boxes, logits in (actual, expected))
+        return [pair for rows in zip(own, wanted, strict=True) for pair in matched_rows(*rows)]

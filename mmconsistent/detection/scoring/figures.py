@@ -9,7 +9,8 @@ from PIL import Image
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.drawing import contact_sheet, draw_boxes
 from mmconsistent.data.images import UnreadableImage
-from mmconsistent.detection.data.sets import DetectionData, read_photo
+from mmconsistent.detection.data.framing import read_photo
+from mmconsistent.detection.data.sets import DetectionData
 from mmconsistent.detection.data.views import View, plain_view
 from mmconsistent.detection.model import ConsistentTeacher
 from mmconsistent.detection.scoring.diagnostics import best_ious, count_outcomes, rows_per_image

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
+from torchvision.ops import box_iou
+
+from mmconsistent.detection import BoxRefiner
+from mmconsistent.detection.detectors.kinds import build_detector
+from mmconsistent.detection.detectors.map_mosaic import map_mosaics
+from mmconsistent.engine.onnx_file import write_onnx
+from mmconsistent.errors import UserError
+from tests.helpers import SHRUNK
+
+RESNET = {"type": "TimmBackbone", "name": "resnet18", "weights": None, "timm_args": SHRUNK["resnet18"]}
+DETECTOR = {
+    "type": "RefinedDetector",
+    "backbone": RESNET,
+    "neck": {"type": "FPN", "out_channels": 8, "num_outs": 3},
+    "bbox_head": {
+        "type": "PointHead",
+        "feat_channels": 8,
+        "norm_groups": 2,
+        "stacked_convs": 1,
+        "strides": (8, 16, 32),
+    },
+    "refiner": {"type": "BoxRefiner", "backbone": RESNET, "crop_size": 16, "width": 8},
+    "mosaic": 0.5,
+    "test_cfg": {"score_thr": 0.001, "max_per_img": 10},
+}
+
+
+def painted(boxes, size=(64, 96), value=1.0):
+    image = torch.zeros(3, *size)
+    for left, top, right, bottom in boxes.int().tolist():
+        image[:, top:bottom, left:right] = value
+    return image
+
+
+def sample_of(boxes, label=0, size=(64, 96), **metainfo):
+    instances = InstanceData(bboxes=boxes, labels=torch.full((len(boxes),), label))
+    return DetDataSample(metainfo={"pad_shape": size, "batch_input_shape": size, **metainfo}, gt_instances=instances)
+
+
+def test_the_refiner_learns_to_put_loose_boxes_on_objects_that_it_has_not_seen():
+    torch.manual_seed(0)
+    refiner = BoxRefiner(RESNET, crop_size=32, width=8, crops=16)
+    known, new = torch.tensor([[20.0, 10, 50, 40]]), torch.tensor([[50.0, 20, 70, 56]])
+    optimiser = torch.optim.Adam(refiner.parameters(), 0.01)
+    for _ in range(60):
+        optimiser.zero_grad()
+        refiner.loss(painted(known, value=3.0)[None], [known]).backward()
+        optimiser.step()
+    loose = new + torch.tensor([[3.0, -5, 4, -3], [-4, 4, -1, 5]])
+    images = torch.stack([painted(known, value=3.0), painted(new, value=3.0)])
+    refined = refiner.eval()(images, torch.tensor([1, 1]), loose)
+    assert box_iou(loose, new).max() < 0.65
+    assert box_iou(refined, new).min() > 0.8
+
+
+def test_a_crop_size_that_the_strides_do_not_divide_is_refused():
+    with pytest.raises(UserError, match="multiple of 16"):
+        BoxRefiner(RESNET, crop_size=40)
+
+
+@pytest.mark.parametrize(("count", "is_pseudo", "learns"), [(1, False, True), (1, True, False), (0, False, False)])
+def test_the_refiner_learns_from_labelled_boxes_alone(count, is_pseudo, learns):
+    detector, boxes = build_detector(DETECTOR, "ab"), torch.tensor([[20.0, 10, 50, 40]])[:count]
+    samples = [sample_of(boxes, has_pseudo_boxes=is_pseudo), sample_of(boxes[:0], has_pseudo_boxes=is_pseudo)]
+    detector.network.mosaic = 0
+    terms = detector.loss_sums((torch.stack([painted(boxes)] * 2), samples)).terms
+    assert (terms["loss_refine"].item() > 0) == learns
+    assert all(term.isfinite() for term in terms.values())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mosaics_boxes_lie_on_their_objects_in_every_map(seed):
+    torch.manual_seed(seed)
+    boxes = [torch.tensor([[8.0, 16, 40, 48]]), torch.tensor([[56.0, 8, 88, 32]])]
+    images = torch.stack([painted(own, value=label + 1) for label, own in enumerate(boxes)])
+    samples = [sample_of(own, label) for label, own in enumerate(boxes)]
+    for sample in samples:
+        sample.ignored_instances = sample.gt_instances
+    (fine, coarse), mixed = map_mosaics([images[..., ::8, ::8], images[..., ::16, ::16]], samples, chance=1)
+    assert torch.equal(coarse, fine[..., ::2, ::2])
+    for maps, sample in zip(fine, mixed, strict=True):
+        pieces = sample.ignored_instances  # however little of them is left
+        drawn = [painted(box[None], value=label + 1) for box, label in zip(pieces.bboxes, pieces.labels, strict=True)]
+        assert torch.equal(maps, sum(drawn, torch.zeros(3, 64, 96))[:, ::8, ::8])
+        assert set(map(tuple, sample.gt_instances.bboxes.tolist())) <= set(map(tuple, pieces.bboxes.tolist()))
+
+
+def test_mmdetections_predict_and_the_onnx_file_give_the_refined_boxes(tmp_path):
+    torch.manual_seed(0)
+    detector = build_detector(DETECTOR, "ab")
+    network, images = detector.network.eval().requires_grad_(False), torch.randn(2, 3, 64, 96)
+    network.bbox_head.cls_out.weight.mul_(10)
+    network.refiner.out.weight.normal_(std=0.3)
+    samples = [sample_of(torch.zeros(0, 4)) for _ in images]
+    found = detector.find_boxes((images, samples))[0].bboxes
+    unrefined = network.bbox_head.predict(network.extract_feat(images), samples)[0].bboxes
+    assert not np.allclose(found[0], unrefined[0], atol=0.1)
+    assert torch.equal(network.predict(images, samples, rescale=False)[0].pred_instances.bboxes, found)
+    graph = detector.graph()
+    assert "any batch and image size" in write_onnx(graph, graph.OUTPUT_AXES, 64, {}, tmp_path / "a", graph.comparable)
