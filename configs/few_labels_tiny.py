@@ -9,6 +9,7 @@ model = dict(
         vit=dict(
             backbone=dict(type="FrozenBackbones", backbones=[_vit, _edges]),
             neck=dict(type="ViTPyramid", out_channels=64, width=128, blocks=3, dropout=0.2, detail_strides=(4, 8)),
+            refiner=dict(crops=2),
             mosaic=0.7,
         )
     )
@@ -17,13 +18,17 @@ model = dict(
 _as_stored = dict(flip=0.0, colour=False, warps=())  # the view that the teacher has seen
 stages = dict(
     vit=dict(
-        steps=500, model=dict(student="vit", unlabeled=dict(weight=0.0)), batches=dict(unlabeled=0, labeled_views=400)
+        steps=500,
+        model=dict(student="vit", unlabeled=dict(weight=0.0)),
+        batches=dict(labeled=16, unlabeled=0, labeled_views=320),
     ),
     vit_again=dict(
-        steps=400, model=dict(student="vit"), batches=dict(labeled=2, labeled_views=400, strong_view=_as_stored)
+        steps=300,
+        model=dict(student="vit"),
+        batches=dict(labeled=8, unlabeled=8, labeled_views=320, strong_view=_as_stored),
     ),
     main=dict(
         steps=1500, model=dict(teacher=dict(type="FrozenTeacher", student="vit")), batches=dict(labeled=2, unlabeled=6)
     ),
 )
-train_cfg = dict(val_interval=2400, checkpoint_interval=300)
+train_cfg = dict(val_interval=2300, checkpoint_interval=300)

@@ -76,12 +76,13 @@ def test_the_refiner_learns_from_labelled_boxes_alone(count, is_pseudo, learns):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_mosaics_boxes_lie_on_their_objects_in_every_map(seed):
     torch.manual_seed(seed)
-    boxes = [torch.tensor([[8.0, 16, 40, 48]]), torch.tensor([[56.0, 8, 88, 32]])]
+    boxes = [torch.tensor([[8.0, 16, 40, 48]]), torch.tensor([[56.0, 8, 88, 32]])] * 3
     images = torch.stack([painted(own, value=label + 1) for label, own in enumerate(boxes)])
     samples = [sample_of(own, label) for label, own in enumerate(boxes)]
     for sample in samples:
         sample.ignored_instances = sample.gt_instances
     (fine, coarse), mixed = map_mosaics([images[..., ::8, ::8], images[..., ::16, ::16]], samples, chance=1)
+    assert len(mixed) == 2
     assert torch.equal(coarse, fine[..., ::2, ::2])
     for maps, sample in zip(fine, mixed, strict=True):
         pieces = sample.ignored_instances  # however little of them is left

@@ -34,16 +34,20 @@ class Piece(NamedTuple):
 def map_mosaics(
     maps: Sequence[Tensor], samples: Sequence[DetDataSample], chance: float
 ) -> tuple[list[Tensor], list[DetDataSample]]:
-    """With this ``chance``, an image gives way to four windows of the batch's images, cut at whole cells."""
+    """Every four images give one: with this ``chance`` a window of each, cut at whole cells, and otherwise the first.
+
+    The gain comes from a step's seeing so many images. Four mosaics of the same four images gain nothing.
+    """
     shape = samples[0].batch_input_shape
     strides = [shape[0] // level.shape[2] for level in maps]
     per_image, mixed = [], []
-    for image, sample in enumerate(samples):
+    for image in range(0, len(samples), 4):
+        sample = samples[image]
         if torch.rand(()) >= chance or min(shape) < 2 * max(strides):
             per_image.append([level[image : image + 1] for level in maps])
             mixed.append(sample)
             continue
-        pieces = _draw_pieces(samples, max(strides))
+        pieces = _draw_pieces(samples, image, max(strides))
         per_image.append([_joined([piece.of(*level) for piece in pieces]) for level in zip(maps, strides, strict=True)])
         mixed.append(joined := DetDataSample(metainfo={"pad_shape": shape}))
         for field, min_visible in (("gt_instances", MIN_VISIBLE), ("ignored_instances", 0.0)):
@@ -53,17 +57,17 @@ def map_mosaics(
     return [torch.cat(level) for level in zip(*per_image, strict=True)], mixed
 
 
-def _draw_pieces(samples: Sequence[DetDataSample], cell: int) -> list[Piece]:
+def _draw_pieces(samples: Sequence[DetDataSample], first: int, cell: int) -> list[Piece]:
     """Top left, top right, bottom left and bottom right."""
     spans = []
     for side in samples[0].batch_input_shape:
         margin = max(1, side // cell // 4)
         cut = cell * (margin + _draw_up_to(side // cell - 2 * margin))
         spans.append([(0, cut), (cut, side - cut)])
-    pieces = []
+    pieces: list[Piece] = []
     for top, height in spans[0]:
         for left, width in spans[1]:
-            image, size = _draw_up_to(len(samples) - 1), (height, width)
+            image, size = (first + len(pieces)) % len(samples), (height, width)
             room = [max(0, own - side) for own, side in zip(samples[image].pad_shape, size, strict=True)]
             pieces.append(Piece(image, [cell * _draw_up_to(side // cell) for side in room], size, (top, left)))
     return pieces

@@ -20,7 +20,7 @@ from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.errors import UserError
 
-REFINED_FROM = 0.15  # weaker boxes are many, and seldom objects
+REFINED_FROM = 0.1  # weaker boxes are many, and seldom objects
 
 
 @MODELS.register_module()
@@ -29,7 +29,7 @@ class RefinedDetector(SingleStageDetector):
 
     Args:
         refiner: The settings of a ``BoxRefiner``. It learns from labelled boxes only, never from pseudo boxes.
-        mosaic: The chance that a training image gives way to a mosaic of the backbone's maps.
+        mosaic: Above 0, the head learns one image for every four of a pass, which with this chance is their mosaic.
     """
 
     def __init__(
@@ -49,7 +49,8 @@ class RefinedDetector(SingleStageDetector):
         self.refiner, self.mosaic = build(MODELS, refiner), mosaic
 
     def loss_sums(self, images: Tensor, samples: Sequence[DetDataSample]) -> LossSums:
-        maps, mixed = map_mosaics(self.backbone(images), samples, self.mosaic)
+        maps = self.backbone(images)
+        maps, mixed = map_mosaics(maps, samples, self.mosaic) if self.mosaic else (maps, samples)
         terms, normaliser = self.bbox_head.loss_sums(self.bbox_head(self.neck(maps)), mixed)
         refining = torch.zeros_like(normaliser)
         if not samples[0].get("has_pseudo_boxes"):
