@@ -125,7 +125,7 @@ class _NMS(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, boxes: Tensor, scores: Tensor, limit: int, iou: float, score: float) -> Tensor:
-        rows = [torch.zeros(0, 3, dtype=torch.long)]
+        rows = [boxes.new_zeros((0, 3), dtype=torch.long)]
         for image, label in (scores > score).any(2).nonzero().tolist():
             passing = (scores[image, label] > score).nonzero()[:, 0]
             kept = passing[nms(boxes[image, passing], scores[image, label, passing], iou)[:limit]]
