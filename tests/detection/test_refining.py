@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 import torch
 from mmdet.structures import DetDataSample
@@ -10,6 +11,7 @@ from mmconsistent.detection.detectors.kinds import build_detector
 from mmconsistent.detection.detectors.map_mosaic import map_mosaics
 from mmconsistent.engine.onnx_file import write_onnx
 from mmconsistent.errors import UserError
+from mmconsistent.inference import quantising
 from tests.helpers import SHRUNK
 
 RESNET = {"type": "TimmBackbone", "name": "resnet18", "weights": None, "timm_args": SHRUNK["resnet18"]}
@@ -91,7 +93,7 @@ def test_a_mosaics_boxes_lie_on_their_objects_in_every_map(seed):
         assert set(map(tuple, sample.gt_instances.bboxes.tolist())) <= set(map(tuple, pieces.bboxes.tolist()))
 
 
-def test_mmdetections_predict_and_the_onnx_file_give_the_refined_boxes(tmp_path):
+def test_mmdetections_predict_and_the_onnx_file_give_the_refined_boxes(tmp_path, monkeypatch):
     torch.manual_seed(0)
     detector = build_detector(DETECTOR, "ab")
     network, images = detector.network.eval().requires_grad_(False), torch.randn(2, 3, 64, 96)
@@ -104,3 +106,9 @@ def test_mmdetections_predict_and_the_onnx_file_give_the_refined_boxes(tmp_path)
     assert torch.equal(network.predict(images, samples, rescale=False)[0].pred_instances.bboxes, found)
     graph = detector.graph()
     assert "any batch and image size" in write_onnx(graph, graph.OUTPUT_AXES, 64, {}, tmp_path / "a", graph.comparable)
+
+    monkeypatch.setattr(quantising, "NARROW", 0)
+    in_int8 = " ".join(node.name for node in quantising._layers(onnx.load(tmp_path / "a").graph))
+    assert "cls_tower" in in_int8
+    assert "refiner/laterals" in in_int8
+    assert "cls_out" not in in_int8  # a last layer, though the refiner's come after it
