@@ -67,6 +67,7 @@ class Splitter(Generic[Labelled]):
     def __post_init__(self) -> None:
         self._old_rules = self.history.is_format_1 and self.history.purpose == "new"
         self._notes = SplitNotes()
+        self._not_picked = PathList([])
         if self._old_rules:
             self.missing_labels = AS_FORMAT_1
         if resumed := self.history.resumed:
@@ -137,7 +138,7 @@ class Splitter(Generic[Labelled]):
         if self.pick_unlabeled is not None:
             picked = self.pick_unlabeled(pool.paths)
             self._leave_out("unlabelled that the teacher has no time for (data.scouting.images)", ~picked)
-            pool = pool.subset(picked)
+            pool, self._not_picked = pool.subset(picked), pool.paths.subset(~picked)
         return pool
 
     @property
@@ -162,7 +163,8 @@ class Splitter(Generic[Labelled]):
         trained = self.history.trained or TrainedImages()
         if not self.history.resumed:
             self._notes.listed = self._count_listed()
-            not_hidden: PathList = self.listed.paths.subset(~_among(self.listed.paths, pool.paths))
+            is_hidden = _among(self.listed.paths, [*pool.paths, *self._not_picked])
+            not_hidden: PathList = self.listed.paths.subset(~is_hidden)
             known = list(dict.fromkeys([*self.labeled.paths, *not_hidden, *self.val.paths]))
             trained = trained.extended(
                 [*self.labeled.paths, *pool.paths], self.val.paths, self.search or not self.read_val, known

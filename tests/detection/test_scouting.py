@@ -41,6 +41,13 @@ def test_of_a_large_pool_the_images_with_objects_are_kept_and_a_resumed_run_keep
     assert resumed.split_hash() == data.split_hash()
 
 
+def test_hidden_images_that_are_left_out_can_still_be_chosen_for_labelling(scenes, monkeypatch):
+    monkeypatch.setattr(Scout, "evidence", lambda *_: 1.0)
+    data = DetectionData(scenes, 128, percent=50, drop_val_copies=False, scouting={"images": 2, "backbone": BACKBONE})
+    assert len(data.unlabeled.paths) == 2
+    assert len(data.stored_split().trained.labelled) == len(data.labeled) + len(data.val)
+
+
 def test_a_pool_within_the_limit_is_kept_whole_without_a_look(scenes, pool, monkeypatch):
     monkeypatch.delattr(Scout, "evidence")
     assert len(scouted(scenes, pool, 33).unlabeled.paths) == 33
