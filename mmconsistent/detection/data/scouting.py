@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dist import is_main_process
 from torch.nn.functional import pad
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import UnreadableImage
+from mmconsistent.data.progress_bar import with_bar
 from mmconsistent.data.samplers import keyed_rng
 from mmconsistent.detection.data.framing import Framing, read_photo
 from mmconsistent.detection.data.views import View, ViewRecipe
@@ -49,7 +51,8 @@ class Scouting:
         if (wanted := math.ceil(self.images / tiles)) >= len(paths):
             return np.ones(len(paths), bool)
         scout, evidence, passed = Scout(self.backbone, labeled, framing), np.full(len(paths), -np.inf), 0
-        for index in keyed_rng(0, "scout").permutation(len(paths))[: LOOKS * wanted]:
+        order = keyed_rng(0, "scout").permutation(len(paths))[: LOOKS * wanted]
+        for index in with_bar(order, "Thinning the unlabelled images") if is_main_process() else order:
             with suppress(UnreadableImage):  # it comes last
                 evidence[index] = scout.evidence(framing.read(paths[index]))
             if (passed := passed + int(evidence[index] >= 0)) == wanted:
