@@ -8,7 +8,7 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmconsistent.backbones import backbone_settings
-from mmconsistent.backbones.folds import refuse_hidden_labels
+from mmconsistent.backbones.seen_labels import refuse_hidden_labels
 from mmconsistent.data.data_root import move_root
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes

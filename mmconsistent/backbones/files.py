@@ -8,9 +8,9 @@ from safetensors.torch import save
 from torch import nn
 
 from mmconsistent.backbones.creation import create_timm_model, is_timm_name
-from mmconsistent.backbones.folds import FOLD_KEY, LabelledFold
 from mmconsistent.backbones.layouts import FORMAT, FORMAT_VERSION, read_backbone_file
 from mmconsistent.backbones.positions import resize_position_table
+from mmconsistent.backbones.seen_labels import FOLD_KEY, LabelledFold
 from mmconsistent.backbones.timm_backbone import TimmBackbone
 from mmconsistent.data.outputs import written_atomically
 from mmconsistent.errors import UserError

@@ -40,7 +40,7 @@ def export(
     checkpoint = open_model(str(model))
 
     from mmconsistent.backbones.files import export_backbone  # these need torch, and the refusals above do not
-    from mmconsistent.backbones.folds import fold_of_run
+    from mmconsistent.backbones.seen_labels import fold_of_run
     from mmconsistent.engine.checkpoint import restore_model
     from mmconsistent.engine.tasks import find_task
 
