@@ -115,11 +115,15 @@ def test_the_divergence_between_gaussians():
     assert both[0, 0].item() == pytest.approx(-both[0, 1].item())
 
 
-def test_adm_pairs_each_class_with_its_own_dn4_score():
-    method = build(MODELS, {"type": "ADM"}, sizes=Sizes(9, 4, 7)).eval()
+@pytest.mark.parametrize("slots", [None, 3])
+def test_adm_pairs_each_class_with_its_own_dn4_score(slots):
+    method = build(MODELS, {"type": "ADM", "slots": slots}, sizes=Sizes(9, 4, 7)).eval()
     queries, support = random(5, 9, 4), random(3, 2, 9, 4, seed=1)
     expected = kl_scores(queries, support) + dn4_scores(queries, support, 1)
     torch.testing.assert_close(method(queries, support), expected, atol=1e-3, rtol=1e-4)
+    if slots:
+        with pytest.raises(UserError, match="3 slots"):
+            method(queries, support[:2])
 
 
 def test_the_regularisers():

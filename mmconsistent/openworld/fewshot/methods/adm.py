@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mmconsistent.engine.registry import MODELS
+from mmconsistent.errors import UserError
 from mmconsistent.openworld.fewshot.gaussians import Gaussian, fit_gaussian, gaussian_kl
 from mmconsistent.openworld.fewshot.methods.base import FewShotMethod, Sizes
 from mmconsistent.openworld.fewshot.methods.dn4 import dn4_scores
@@ -38,12 +39,20 @@ class KLMeasure(FewShotMethod):
 
 @MODELS.register_module()
 class ADM(FewShotMethod):
-    """A learned sum of the divergence and DN4's score, each after a batch norm that the classes share."""
+    """A learned sum of the divergence and DN4's score, each after batch norm.
 
-    def __init__(self, sizes: Sizes) -> None:
+    Args:
+        slots: As released, normalise each of this many class slots apart, which fixes the number of ways. None shares
+            the norm among the classes, so that any number works and their order does not matter.
+    """
+
+    def __init__(self, sizes: Sizes, neighbours: int = 1, slots: int | None = None) -> None:
         super().__init__(sizes)
-        self.norm, self.weights = nn.BatchNorm1d(2), nn.Parameter(torch.ones(2, 1))
+        self.neighbours, self.slots = neighbours, slots
+        self.norm, self.weights = nn.BatchNorm1d(2 * (slots or 1)), nn.Parameter(torch.ones(2, 1))
 
     def forward(self, queries: Tensor, support: Sequence[Tensor]) -> Tensor:
-        both = torch.stack([kl_scores(queries, support), dn4_scores(queries, support, neighbours=1)], 1)  # (Q, 2, N)
-        return (self.norm(both) * self.weights).sum(1)
+        if self.slots not in (None, len(support)):
+            raise UserError(f"This ADM has {self.slots} slots, so it cannot tell {len(support)} classes apart.")
+        both = torch.stack([kl_scores(queries, support), dn4_scores(queries, support, self.neighbours)], 1)  # (Q, 2, N)
+        return (self.norm(both.flatten(1) if self.slots else both).view_as(both) * self.weights).sum(1)

@@ -9,16 +9,19 @@ from torch.nn.functional import cross_entropy, normalize
 from mmconsistent.engine.registry import MODELS
 from mmconsistent.openworld.fewshot.methods.base import Described, FewShotMethod, Sizes
 
-COSINE_SCALE = 10.0
-UPDATES, RATE = 20, 0.1  # the full-batch gradient steps that move a new classifier on from the class means
-
 
 @MODELS.register_module()
 class BaselinePlusPlus(FewShotMethod):
-    """Training ignores the episode's structure, and classifies all its images among the training classes."""
+    """Training ignores the episode's structure, and classifies all its images among the training classes.
 
-    def __init__(self, sizes: Sizes) -> None:
+    Args:
+        scale: Multiplies the cosines.
+        updates, rate: The full-batch gradient steps that move a new classifier on from the class means.
+    """
+
+    def __init__(self, sizes: Sizes, scale: float = 10.0, updates: int = 20, rate: float = 0.1) -> None:
         super().__init__(sizes)
+        self.scale, self.updates, self.rate = scale, updates, rate
         self.base_weights = nn.Parameter(0.01 * torch.randn(sizes.training_classes, sizes.positions * sizes.channels))
 
     def forward(self, queries: Tensor, support: Sequence[Tensor]) -> Tensor:
@@ -33,12 +36,12 @@ class BaselinePlusPlus(FewShotMethod):
         examples = torch.cat(support)
         labels = torch.cat([torch.full((len(own),), label, device=own.device) for label, own in enumerate(support)])
         weights = normalize(torch.stack([normalize(own.flatten(1)).mean(0) for own in support]))
-        for _ in range(UPDATES):
+        for _ in range(self.updates):
             (gradient,) = torch.autograd.grad(
                 cross_entropy(self._cosines(examples, weights.requires_grad_()), labels), weights
             )
-            weights = weights.detach() - RATE * gradient
+            weights = weights.detach() - self.rate * gradient
         return weights
 
     def _cosines(self, descriptors: Tensor, weights: Tensor) -> Tensor:
-        return COSINE_SCALE * normalize(descriptors.flatten(1)) @ normalize(weights).T
+        return self.scale * normalize(descriptors.flatten(1)) @ normalize(weights).T
