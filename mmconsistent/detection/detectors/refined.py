@@ -29,7 +29,7 @@ class RefinedDetector(SingleStageDetector):
 
     Args:
         refiner: The settings of a ``BoxRefiner``. It learns from labelled boxes only, never from pseudo boxes.
-        mosaic: Above 0, the head learns one image for every four of a pass, which with this chance is their mosaic.
+        mosaic: Above 0, the head learns one scene from every four images: with this chance, a mosaic of them.
     """
 
     def __init__(
