@@ -17,7 +17,16 @@ batches = dict(
     strong_view=dict(colour=_colours, warps=("zoom",)),
 )
 
-_head = dict(type="PointHead", feat_channels=48, stacked_convs=1, tower_std=0.05, norm_groups=8, strides=(8, 16, 32))
+_head = dict(
+    type="FAM3DHead",
+    feat_channels=48,
+    stacked_convs=1,
+    tower_std=0.05,
+    norm_groups=8,
+    strides=(8, 16, 32),
+    anchor_scale=5.0,
+    padding="border",
+)
 _test_cfg = dict(nms_pre=300, score_thr=0.02, nms=dict(type="nms", iou_threshold=0.6), max_per_img=100)
 model = dict(
     type="ConsistentTeacher",
@@ -38,8 +47,8 @@ model = dict(
             test_cfg=dict(_test_cfg),
         )
     ),
-    # This head's score estimates how well a box fits, so one threshold serves however many objects the pool holds.
-    pseudo_filter=dict(type="FixedThreshold", threshold=0.3),
+    # A threshold that matched the labelled images' counts would invent objects in a pool that is mostly empty.
+    pseudo_filter=dict(type="FixedThreshold", threshold=0.35),
     unlabeled=dict(weight=1.0),
     ignore_above=0.5,
     ema_decay=0.99,
