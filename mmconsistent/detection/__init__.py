@@ -7,7 +7,6 @@ from mmconsistent.detection.detectors.alignment import align_boxes
 from mmconsistent.detection.detectors.anchor_head import IoUAnchorHead
 from mmconsistent.detection.detectors.asa import ASAAssigner, asa_assign
 from mmconsistent.detection.detectors.fam3d_head import FAM3DHead
-from mmconsistent.detection.detectors.point_head import PointHead
 from mmconsistent.detection.detectors.pyramid import ViTPyramid
 from mmconsistent.detection.detectors.refined import RefinedDetector
 from mmconsistent.detection.detectors.refiner import BoxRefiner
@@ -35,7 +34,6 @@ __all__ = [
     "GMMThreshold",
     "IoUAnchorHead",
     "MovingAverageTeacher",
-    "PointHead",
     "RefinedDetector",
     "StepRunner",
     "TimmBackbone",

@@ -20,7 +20,7 @@ DETECTOR = {
     "backbone": RESNET,
     "neck": {"type": "FPN", "out_channels": 8, "num_outs": 3},
     "bbox_head": {
-        "type": "PointHead",
+        "type": "FAM3DHead",
         "feat_channels": 8,
         "norm_groups": 2,
         "stacked_convs": 1,

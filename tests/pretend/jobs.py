@@ -44,7 +44,7 @@ AS_IN_FIT = {
         "mosaic": 1.0,
         "backbone": VIT,
         "neck": {"type": "ViTPyramid", "out_channels": 8, "width": 32, "blocks": 1},
-        "bbox_head": {"type": "PointHead", "feat_channels": 8, "norm_groups": 2, "stacked_convs": 1},
+        "bbox_head": {"type": "FAM3DHead", "feat_channels": 8, "norm_groups": 2, "stacked_convs": 1},
         "test_cfg": {"score_thr": 0.001, "max_per_img": 5},
     },
     "model.other_detectors.vit.bbox_head.strides": (8, 16, 32),

@@ -107,14 +107,10 @@ class DenseHead(nn.Module, ABC):
         gt_boxes, labels = all_boxes[owned], all_labels[owned]
         giou = generalised_iou(outputs.boxes / strides[:, None], gt_boxes / strides[:, None])
         terms = {
-            "loss_cls": self.class_loss(outputs.logits, labels, counted, targets.box_weights),
+            "loss_cls": focal_loss_sum(outputs.logits, labels, counted),
             "loss_bbox": BOX_LOSS_WEIGHT * (targets.box_weights * (1 - giou)).sum(),
         }
         return LossSums(terms, targets.normaliser)
-
-    def class_loss(self, logits: Tensor, labels: Tensor, counted: Tensor, quality: Tensor) -> Tensor:
-        """The sum over the ``counted`` cells. All but ``logits`` are (B, N); a label of -1 is background."""
-        return focal_loss_sum(logits, labels, counted)
 
     def loss(self, features: Sequence[Tensor], samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         return self.loss_sums(self(features), samples).normalised()

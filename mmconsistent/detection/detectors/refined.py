@@ -45,7 +45,7 @@ class RefinedDetector(SingleStageDetector):
     ) -> None:
         super().__init__(backbone, neck, bbox_head, train_cfg, test_cfg, data_preprocessor)
         if not isinstance(self.bbox_head, DenseHead):
-            raise UserError("A RefinedDetector takes one of mmconsistent's own heads, such as PointHead.")
+            raise UserError("A RefinedDetector takes one of mmconsistent's own heads, such as FAM3DHead.")
         self.refiner, self.mosaic = build(MODELS, refiner), mosaic
 
     def loss_sums(self, images: Tensor, samples: Sequence[DetDataSample]) -> LossSums:
