@@ -8,7 +8,7 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from mmconsistent.backbones import backbone_settings
-from mmconsistent.backbones.seen_labels import refuse_hidden_labels
+from mmconsistent.backbones.seen_labels import refuse_seen_labels
 from mmconsistent.data.data_root import move_root
 from mmconsistent.engine.config import read_config
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
@@ -54,10 +54,10 @@ def load_recipe(
         {"resume": resume and "latest", "launcher": launcher} | ({} if seed is None else {"seed": seed})
     )
     apply_cfg_options(recipe, cfg_options or {})
-    if backbone is not None:
-        refuse_hidden_labels(Path(given["weights"]), recipe.data)
     if "work_dir" not in recipe:
         recipe.work_dir = str(Path("work_dirs", Path(recipe.filename or "run").stem))
+    if backbone is not None:
+        refuse_seen_labels(Path(given["weights"]), recipe)
     return recipe
 
 

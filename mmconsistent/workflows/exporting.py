@@ -51,7 +51,7 @@ def export(
     if format in _FOR_A_RUNTIME:
         return _for_a_runtime(checkpoint, out, calibration, data, images)
     if format == "backbone":
-        export_backbone(restore_model(checkpoint), out, fold_of_run(checkpoint.meta))
+        export_backbone(restore_model(checkpoint), out, fold_of_run(checkpoint))
         return f"Wrote {out}. Pass it to --backbone."
     return task.exports()[format](checkpoint, out)
 

@@ -195,3 +195,11 @@ def test_a_backbone_never_brings_labels_that_the_run_hides(run, root, scenes, tm
     for_each_fold = str(folder / "supcon_{percent}_{fold}.safetensors")
     (job,) = Sweep(["labeled_only_tiny"], [25], [3], tmp_path, backbones=[for_each_fold], data_root=root).jobs
     assert job.recipe.model.detector.backbone.weights == str(folder / "supcon_25_3.safetensors")
+
+
+def test_a_backbone_is_refused_where_the_run_would_validate_on_labels_that_it_has_learnt(run, root):
+    on_training_images = {"data.percent": 100, "data.val": {"labels": "", "split": "train"}}
+    for name in ("supcon_25_3.safetensors", "run"):
+        backbone = run.folder.path.with_name(name)
+        with pytest.raises(UserError, match=rf"learnt the labels of {len(run.data.labeled)} of this run's"):
+            load_recipe("labeled_only_tiny", backbone=backbone, data_root=root, cfg_options=on_training_images)
