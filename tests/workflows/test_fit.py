@@ -62,7 +62,8 @@ def test_fit_holds_out_labels_and_compares_on_the_same_split(fitted):
     assert [metrics[key] for key in ("split_hash", "steps", "seed")] == [
         baseline[key] for key in ("split_hash", "steps", "seed")
     ]
-    assert (metrics["global_batch"], baseline["global_batch"]) == (8, 4)
+    stages = [read_config(root / run / "config.py").stages.values() for run in ("run", "run/labeled_only")]
+    assert [[stage.batches.unlabeled for stage in run] for run in stages] == [[0, 8, 6], [0, 0, 0]]
     low, high = metrics["comparison"]["interval"]
     assert low <= metrics["comparison"]["difference"] <= high
     assert load_checkpoint(root / "run").meta.classes == tuple(NAMES)
