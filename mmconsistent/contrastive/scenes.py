@@ -22,7 +22,7 @@ from mmconsistent.engine.units import Pixels
 from mmconsistent.errors import UserError
 from mmconsistent.inference.cutting import ArrayCutting
 
-USUAL_MIN_SCORE = 0.3  # the threshold of the teachers in `fit detection`
+USUAL_MIN_SCORE = 0.3
 DOUBTFUL_SHARE = 2 / 3  # of min_score. Weaker boxes are so many that they would leave no background
 
 

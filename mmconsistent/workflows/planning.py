@@ -10,6 +10,7 @@ from mmengine.config import Config
 
 from mmconsistent.data.images import StrPath
 from mmconsistent.engine.config import read_config
+from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.opening import open_model
 from mmconsistent.engine.tasks import task_of
 from mmconsistent.errors import UserError
@@ -36,6 +37,11 @@ PLANS = {
 
 def default_size() -> str:
     return "base" if torch.cuda.is_available() else "tiny"
+
+
+def use_bfloat16_on_a_cpu(stage: Any) -> None:
+    if cpu_has_bfloat16() and not torch.cuda.is_available():
+        stage.optim_wrapper = stage.get("optim_wrapper", {}) | {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
 
 
 def plan(size: str, data: FitData, options: Mapping[str, Any], config: StrPath | None = None) -> Config:

@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine.config import Config
 
 from mmconsistent.backbones import backbone_settings
 from mmconsistent.backbones.creation import is_plain_vit
 from mmconsistent.classification.pseudo_labels import label_plenty
-from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.scaling import scale_sizes
 from mmconsistent.errors import UserError
-from mmconsistent.workflows.planning import PLANS, Plan
+from mmconsistent.workflows.planning import PLANS, Plan, use_bfloat16_on_a_cpu
 
 FINE_TUNING = {"tiny": Plan("cassava_supcon_tiny", 5, 100, 600), "base": Plan("cassava_supcon", 20, 300, 20_000)}
 LEAST_CLASSIFIER_STEPS = 300  # on stored features, so they cost almost nothing
@@ -63,8 +61,7 @@ def _adjust_distilling(recipe: Config, plan: Plan) -> None:
     labeled, unlabeled = len(data.train_set), len(data.unlabeled_paths)
     recipe.batches.unlabeled = unlabeled_in_a_step(recipe.batches.batch_size, data.train_set.labels, unlabeled)
     recipe.stages.fast.steps = plan.steps(labeled + unlabeled, recipe.stages.fast.batches.batch_size)
-    if cpu_has_bfloat16() and not torch.cuda.is_available():
-        recipe.stages.fast.optim_wrapper.update(type="AmpOptimWrapper", dtype="bfloat16")
+    use_bfloat16_on_a_cpu(recipe.stages.fast)
 
 
 def _adjust_fine_tuning(recipe: Config, plan: Plan) -> None:

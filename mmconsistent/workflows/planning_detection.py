@@ -9,11 +9,10 @@ from mmengine.config import Config
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.sizing import size_for_objects
 from mmconsistent.detection.swapping import adopt_detectors, is_our_own
-from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
 from mmconsistent.workflows.comparison import drop_unlabeled
-from mmconsistent.workflows.planning import Plan
+from mmconsistent.workflows.planning import Plan, use_bfloat16_on_a_cpu
 
 SMALL_GPU_BYTES = 14 * 2**30
 USUAL_HOURS = 0.75  # of the tiny recipe, on two cores
@@ -44,10 +43,8 @@ def adjust_detection(
             recipe.data.scouting.images = round(longer * recipe.data.scouting.images)
         if has_own := options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
             _let_the_detector_teach(recipe)
-        if cpu_has_bfloat16() and not torch.cuda.is_available():
-            for name in ["vit"] if has_own else recipe.stages:
-                in_half = {"type": "AmpOptimWrapper", "dtype": "bfloat16"}
-                recipe.stages[name].optim_wrapper = recipe.stages[name].get("optim_wrapper", {}) | in_half
+        for name in ["vit"] if has_own else recipe.stages:
+            use_bfloat16_on_a_cpu(recipe.stages[name])
     if earlier and not options.get("detector"):
         adopt_detectors(recipe, earlier)
     if not len(data.unlabeled.paths):

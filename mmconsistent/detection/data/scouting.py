@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.dist import is_main_process
-from torch.nn.functional import pad
 
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.images import UnreadableImage
@@ -17,6 +16,7 @@ from mmconsistent.data.progress_bar import with_bar
 from mmconsistent.data.samplers import keyed_rng
 from mmconsistent.detection.data.framing import Framing, read_photo
 from mmconsistent.detection.data.views import View, ViewRecipe
+from mmconsistent.detection.detectors.base import InputFormat
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.errors import UserError
 
@@ -74,6 +74,8 @@ class Scout:
             self.backbone = build(MODELS, backbone, strides=(STRIDE,))
             self.backbone.init_weights()
         self.backbone.eval()
+        mean, std = ([255 * value for value in values] for values in (self.backbone.mean, self.backbone.std))
+        self.form = InputFormat(mean, std, size_divisor=STRIDE)
         examples = [(self._cells(view), _object_cells(view)) for view in _labeled_views(labeled, framing)]
         cells, is_object = (np.concatenate(column) for column in zip(*examples, strict=True))
         self.direction, self.limit = np.zeros(cells.shape[1]), 0.0  # every image passes
@@ -88,9 +90,7 @@ class Scout:
     @torch.no_grad()
     def _cells(self, view: View) -> np.ndarray:
         """(rows × columns, channels)"""
-        mean, std = 255 * torch.tensor([self.backbone.mean, self.backbone.std])[..., None, None]
-        padding = [amount for side in view.image.shape[:0:-1] for amount in (0, -side % STRIDE)]
-        image = pad((view.image - mean) / std, padding)
+        image = self.form.pad(self.form.normalise(view.image), self.form.padded_size(*view.image.shape[1:]))
         return self.backbone(image[None].contiguous(memory_format=torch.channels_last))[0][0].flatten(1).T.numpy()
 
 

@@ -79,7 +79,7 @@ class DetectorGraph(nn.Module):
         The second starts from ONNX Runtime's anchors, since rounding may tip NMS one way or the other.
         """
         boxes, scores, labels, anchor_boxes, anchor_logits = actual
-        pairs = self.compare_anchors(actual[3:], [values.numpy() for values in expected[3:]])
+        pairs = [(anchor_boxes, expected[3].numpy()), (anchor_logits, expected[4].numpy())]
         level_sizes = self._candidates(images[:1]).level_sizes
         for image, found in enumerate(
             self.settings(torch.tensor(anchor_logits), torch.tensor(anchor_boxes), level_sizes)
@@ -90,15 +90,24 @@ class DetectorGraph(nn.Module):
                 pairs.append((np.sort(own[image][used], 0), np.sort(wanted, 0)))  # near-ties may swap places
         return pairs
 
-    def compare_anchors(
-        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Both hold the anchors' boxes and logits."""
-        return list(zip(actual, expected, strict=True))
-
     def _candidates(self, images: Tensor) -> Candidates:
         form = self.detector.input_format
         return self.detector.candidates(form.pad(form.normalise(images), form.padded_size(*images.shape[2:])))
+
+
+class QueryGraph(DetectorGraph):
+    """For a detector that picks its candidates by their scores."""
+
+    def comparable(
+        self, images: Tensor, actual: Sequence[np.ndarray], expected: Sequence[Tensor]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """As for anchors, but queries may come in any order."""
+        pairs, side = super().comparable(images, actual, expected)[2:], max(images.shape[2:])
+        own, wanted = (
+            zip(np.asarray(outputs[3]) / side, torch.as_tensor(outputs[4]).sigmoid().numpy(), strict=True)
+            for outputs in (actual, expected)
+        )
+        return pairs + [pair for queries in zip(own, wanted, strict=True) for pair in matched_rows(*queries)]
 
 
 def surviving_scores(candidates: Candidates, settings: PostProcessor) -> Tensor:

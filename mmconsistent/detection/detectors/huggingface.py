@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from mmengine.structures import InstanceData
@@ -31,7 +30,7 @@ from mmconsistent.detection.detectors.base import (
     Weights,
     distinct_names,
 )
-from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, matched_rows
+from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, QueryGraph
 from mmconsistent.detection.detectors.postprocess import PostProcessor
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.config import nested_dicts
@@ -179,7 +178,7 @@ class TransformersDetector(Detector):
         return self._candidates(images, None)
 
     def graph(self) -> DetectorGraph:
-        return _QueryGraph(self)
+        return QueryGraph(self)
 
     def export(self, out: Path, framing: Framing) -> Collection[Path]:
         with folder_written_atomically(out) as folder, _quiet():
@@ -201,19 +200,6 @@ class TransformersDetector(Detector):
             for name, term in terms.items()
             if (kind := re.match("loss_(bbox|giou|fgl|ddf)", name))
         )
-
-
-class _QueryGraph(DetectorGraph):
-    def comparable(
-        self, images: Tensor, actual: Sequence[np.ndarray], expected: Sequence[Tensor]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """As for anchors, but queries may come in any order."""
-        pairs, side = super().comparable(images, actual, expected)[2:], max(images.shape[2:])
-        own, wanted = (
-            zip(np.asarray(outputs[3]) / side, torch.as_tensor(outputs[4]).sigmoid().numpy(), strict=True)
-            for outputs in (actual, expected)
-        )
-        return pairs + [pair for queries in zip(own, wanted, strict=True) for pair in matched_rows(*queries)]
 
 
 class _Sizing:

@@ -3,18 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.models import SingleStageDetector
 from mmdet.structures import DetDataSample
-from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mmconsistent.detection.detectors.base import Batch, Weights
 from mmconsistent.detection.detectors.dense import DenseDetector
 from mmconsistent.detection.detectors.dense_head import BOX_LOSS_WEIGHT, DenseHead
-from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, matched_rows, surviving_scores
+from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, QueryGraph, surviving_scores
 from mmconsistent.detection.detectors.map_mosaic import map_mosaics
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.registry import MODELS, build
@@ -98,12 +96,4 @@ class RefiningDetector(DenseDetector):
         return self.network.candidates(images)
 
     def graph(self) -> DetectorGraph:
-        return _RefinedGraph(self)
-
-
-class _RefinedGraph(DetectorGraph):
-    def compare_anchors(
-        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        own, wanted = (zip(boxes, expit(logits), strict=True) for boxes, logits in (actual, expected))
-        return [pair for rows in zip(own, wanted, strict=True) for pair in matched_rows(*rows)]
+        return QueryGraph(self)
