@@ -23,12 +23,13 @@ stages = dict(
         batches=dict(labeled=16, unlabeled=0, labeled_views=320),
     ),
     vit_again=dict(
-        steps=300,
+        steps=200,
         model=dict(student="vit"),
+        optim_wrapper=dict(optimizer=dict(lr=1e-3)),
         batches=dict(labeled=8, unlabeled=8, labeled_views=320, strong_view=_as_stored),
     ),
     main=dict(
         steps=1500, model=dict(teacher=dict(type="FrozenTeacher", student="vit")), batches=dict(labeled=2, unlabeled=6)
     ),
 )
-train_cfg = dict(val_interval=2300, checkpoint_interval=300)
+train_cfg = dict(val_interval=2200, checkpoint_interval=300)

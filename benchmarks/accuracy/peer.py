@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection import DetectionData
 from mmconsistent.scoring.box_metrics import mean_ap
 
@@ -18,6 +20,20 @@ SETTINGS = {"epochs": 100, "batch": 8, "nbs": 8, "workers": 0, "val": False, "pl
 def train_peer(weights: Path, data: DetectionData, image_size: int, folder: Path) -> float:
     """The mAP of its last weights, by our scorer."""
     dataset = _write_dataset(data, folder / "set")
+    _yolo(weights, folder).train(data=dataset, imgsz=image_size, project=folder, name="run", **SETTINGS)
+    return mean_ap(data.val, peer_detections(folder, data.val))
+
+
+def peer_detections(folder: Path, val: DetectionSet) -> np.ndarray:
+    """From its last weights and its own predictor, which takes the size that it trained at."""
+    model, rows = _yolo(folder / "run/weights/last.pt", folder), []
+    for position, path in enumerate(val.paths):
+        found = model.predict(path, conf=0.001, verbose=False)[0].boxes.data.cpu().numpy()
+        rows.append(np.column_stack([np.full(len(found), position), found]))
+    return np.concatenate(rows)
+
+
+def _yolo(weights: Path, folder: Path) -> Any:
     os.environ.update(
         YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", ULTRALYTICS_SAFE_LOAD="1", YOLO_CONFIG_DIR=str(folder)
     )
@@ -27,12 +43,7 @@ def train_peer(weights: Path, data: DetectionData, image_size: int, folder: Path
     ultralytics.settings.update({"sync": False})
     ultralytics.data.utils.check_font = lambda *_: None  # it would download one
     ultralytics.utils.torch_utils.NUM_THREADS = torch.get_num_threads()
-    ultralytics.YOLO(weights).train(data=dataset, imgsz=image_size, project=folder, name="run", **SETTINGS)
-    model, rows = ultralytics.YOLO(folder / "run/weights/last.pt"), []
-    for position, path in enumerate(data.val.paths):
-        found = model.predict(path, imgsz=image_size, conf=0.001, verbose=False)[0].boxes.data.cpu().numpy()
-        rows.append(np.column_stack([np.full(len(found), position), found]))
-    return mean_ap(data.val, np.concatenate(rows))
+    return ultralytics.YOLO(weights)
 
 
 def _write_dataset(data: DetectionData, folder: Path) -> Path:

@@ -48,7 +48,7 @@ model = dict(
         )
     ),
     # A threshold that matched the labelled images' counts would invent objects in a pool that is mostly empty.
-    pseudo_filter=dict(type="FixedThreshold", threshold=0.35),
+    pseudo_filter=dict(type="FixedThreshold", threshold=0.45),
     unlabeled=dict(weight=1.0),
     ignore_above=0.5,
     ema_decay=0.99,

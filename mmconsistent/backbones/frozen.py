@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmconsistent.backbones.map_store import MapStore, shared_store
+from mmconsistent.backbones.map_store import shared_store
 from mmconsistent.backbones.timm_backbone import TimmBackbone
 from mmconsistent.engine.distributed import cpu_has_bfloat16
 from mmconsistent.engine.registry import MODELS, build
@@ -33,7 +33,7 @@ class FrozenBackbones(nn.Module):
             member.train_last_blocks(0)
         self.mean, self.std, self.is_plain = members[0].mean, members[0].std, False
         self.channels = [channels for member in members for channels in member.channels]
-        self._store: MapStore | None = None
+        self._store_key: str | None = None  # not the store, whose open file cannot be copied with the network
 
     def init_weights(self) -> None:
         for member in self.members:
@@ -44,18 +44,18 @@ class FrozenBackbones(nn.Module):
         weights = hashlib.sha256(repr([[member.name, *member.strides] for member in self.members]).encode())
         for tensor in self.state_dict().values():
             weights.update(tensor.cpu().numpy().tobytes())
-        self._store = shared_store(weights.hexdigest())
+        self._store_key = weights.hexdigest()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        if self._store is None or not images.is_cpu:  # a GPU computes them faster than a disk returns them
+        if self._store_key is None or not images.is_cpu:  # a GPU computes them faster than a disk returns them
             return self._compute(images)
         height, width = images.shape[2:]
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
-        per_image = []
+        store, per_image = shared_store(self._store_key), []
         for image in images:
             # Without the batch's padding, which would make an image's maps depend on its neighbours.
             own_height, own_width = (_used_length(image, axis) for axis in (1, 2))
-            maps = self._store.get(image[:, :own_height, :own_width], self._compute_alone)
+            maps = store.get(image[:, :own_height, :own_width], self._compute_alone)
             per_image.append([_padded(one.to(dtype), height / own_height, width / own_width) for one in maps])
         stacked = (torch.stack(level) for level in zip(*per_image, strict=True))
         return tuple(maps.contiguous(memory_format=torch.channels_last) for maps in stacked)

@@ -58,8 +58,8 @@ def _layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         if has_weights and is_inner and (node.op_type == "MatMul" or shapes[node.input[1]][0] > NARROW):
             layers.append(node)
         if has_weights or (is_inner and node.op_type != "Shape"):
-            # The layers that say where a second stage looks are last ones too.
-            before_a_layer.update(node.input[:1] if node.op_type == "RoiAlign" else node.input)
+            # The layers that say where a second stage looks, by crops or by picking the best cells, are last ones too.
+            before_a_layer.update(node.input[: {"RoiAlign": 1, "TopK": 0}.get(node.op_type)])
     return [node for node in layers if node.op_type != "Gemm"]  # a classifier's head is too small to matter
 
 

@@ -19,6 +19,7 @@ COCO_SCORES = (
 )
 COCO_BOX_LIMIT = 100
 CROWD_MARGIN = 1.5  # room for false boxes, and for unseen images that are fuller still
+_ERROR_KINDS = {"Loc": "loose", "Cls": "wrong class", "Both": "both", "Dupe": "twice", "Bkg": "false", "Miss": "missed"}
 _ALL_SIZES = {"area_rng": [[0, 1e10]], "area_rng_lbl": ["all"]}
 
 
@@ -84,6 +85,12 @@ def box_confusion(truth: DetectionSet, detections: np.ndarray) -> np.ndarray:
     """
     matrix = _evaluation(truth, detections).confusion_matrix(iou_thr=0.5, max_det=box_limit(truth))["matrix"]
     return np.asarray(matrix, np.int64)
+
+
+def error_costs(truth: DetectionSet, detections: np.ndarray, overlap: float) -> dict[str, float]:
+    """The AP at this IoU, and how much mending each of TIDE's kinds of error would add to it."""
+    errors = _matched(truth, detections, max_dets=[box_limit(truth)]).tide_errors(pos_thr=overlap)
+    return {"AP": errors["ap_base"]} | {kind: errors["delta_ap"][name] for name, kind in _ERROR_KINDS.items()}
 
 
 def mean_aps(truth: DetectionSet, detections: np.ndarray, masks: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
 
 PLANS = {
-    ("detection", "tiny"): Plan("few_labels_tiny", 50, 2300, 4000),
+    ("detection", "tiny"): Plan("few_labels_tiny", 50, 2200, 4000),
     ("detection", "base"): Plan("few_labels_base", 300, 6000, 40_000),
     ("classification", "tiny"): Plan("classifier_tiny", 16, 400, 2000),
     ("classification", "base"): Plan("classifier_base", 60, 1000, 20_000),

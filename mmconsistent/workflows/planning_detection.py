@@ -17,6 +17,7 @@ from mmconsistent.workflows.planning import Plan, use_bfloat16_on_a_cpu
 SMALL_GPU_BYTES = 14 * 2**30
 USUAL_HOURS = 0.75  # of the tiny recipe, on two cores
 OWN_DETECTOR_STEPS = 1.2  # in each of its two stages, for each step of the ViT's
+FUSED_THRESHOLD = 0.35  # a fused score is a mean, with 0 for a teacher that misses the box
 LEAST_SIZE_SHARE = 2 / 3  # of the recipe's image size, for a set whose objects are all large
 
 
@@ -68,6 +69,7 @@ def _let_the_detector_teach(recipe: Config) -> None:
     teachers = [{"type": "FrozenTeacher", "student": name} for name in ("vit", "tuned")]
     recipe.model.other_detectors.tuned = None
     recipe.model.ignore_above = None  # painting out would hide much of a crowded image
+    recipe.model.pseudo_filter.threshold = FUSED_THRESHOLD
     recipe.stages = {
         "vit": {**vit, "evaluate": False},
         "tuned": {

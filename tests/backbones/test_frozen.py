@@ -1,3 +1,5 @@
+import copy
+
 import torch
 from torch.nn.functional import pad
 
@@ -31,3 +33,11 @@ def test_a_full_store_gives_the_same_maps(monkeypatch):
     frozen.store_maps()
     assert all(torch.equal(*pair) for pair in zip(frozen(image), frozen(image), strict=True))
     assert len(passes) == 2
+
+
+def test_a_copy_uses_the_same_store():
+    (frozen, passes), image = stored_backbones(), torch.randn(1, 3, 32, 32)
+    frozen.store_maps()
+    stored = frozen(image)
+    assert torch.equal(copy.deepcopy(frozen)(image)[0], stored[0])  # as scoring makes one, for crowded images
+    assert len(passes) == 1

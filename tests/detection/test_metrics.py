@@ -8,7 +8,7 @@ from pycocotools.cocoeval import COCOeval
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.data.formats import read_detection
 from mmconsistent.detection.scoring.diagnostics import best_ious, inconsistency, pseudo_box_quality
-from mmconsistent.scoring.box_metrics import COCO_SCORES, mean_ap, score_boxes
+from mmconsistent.scoring.box_metrics import COCO_SCORES, error_costs, mean_ap, score_boxes
 from mmconsistent.scoring.significance import map_difference, map_interval
 from tests.helpers import shared_data
 
@@ -119,3 +119,20 @@ def test_the_interval_tells_a_real_difference_from_luck(scenes):
     assert 0 < real.interval[0] < real.value < real.interval[1]
     assert luck.interval[0] < 0 < luck.interval[1]
     assert map_difference(truth.subset([0]), *[noisy(truth.subset([0]))] * 2) == (0, None)
+
+
+@pytest.mark.parametrize("kind", ["loose", "wrong class", "false", "missed"])
+def test_a_planted_kind_of_error_is_the_only_one_that_costs(kind):
+    boxes = [[0, 0, 20, 20], [40, 0, 60, 20], [80, 0, 100, 20]]
+    truth = DetectionSet.build(
+        classes=("a", "b"), paths=["a.jpg"], sizes=[(100, 100)], owners=[0, 0, 0], boxes=boxes, labels=[0, 0, 1]
+    )
+    planted = {
+        "loose": [[0, 0, 0, 20, 6, 1, 0]],
+        "wrong class": [[0, 0, 0, 20, 20, 1, 1]],
+        "false": [[0, 0, 0, 20, 20, 0.9, 0], [0, 50, 50, 70, 70, 1, 0]],
+        "missed": [],
+    }
+    costs = error_costs(truth, np.array([*planted[kind], *perfect(truth)[1:]]), 0.5)
+    assert costs.pop("AP") + costs.pop(kind) == pytest.approx(1)
+    assert not any(costs.values())

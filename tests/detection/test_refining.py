@@ -4,9 +4,11 @@ import pytest
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
+from torch.nn.functional import avg_pool2d
 from torchvision.ops import box_iou
 
 from mmconsistent.detection import BoxRefiner
+from mmconsistent.detection.detectors.box_context import BoxContext
 from mmconsistent.detection.detectors.kinds import build_detector
 from mmconsistent.detection.detectors.map_mosaic import map_mosaics
 from mmconsistent.engine.onnx_file import write_onnx
@@ -44,25 +46,47 @@ def sample_of(boxes, label=0, size=(64, 96), **metainfo):
     return DetDataSample(metainfo={"pad_shape": size, "batch_input_shape": size, **metainfo}, gt_instances=instances)
 
 
-def test_the_refiner_learns_to_put_loose_boxes_on_objects_that_it_has_not_seen():
+def refiner_for(**settings):
+    return BoxRefiner(RESNET, num_classes=2, map_channels=[6], width=8, **settings)
+
+
+@pytest.mark.parametrize("shown_in", ["pixels", "maps"])
+def test_the_refiner_learns_to_place_and_score_loose_boxes_on_objects_that_it_has_not_seen(shown_in):
+    def inputs(*boxes):
+        images = torch.stack([painted(own, value=3.0) for own in boxes])
+        maps = avg_pool2d(torch.cat([images, 3 - images], 1), 4)
+        return images * (shown_in == "pixels"), [maps * (shown_in == "maps")]
+
     torch.manual_seed(0)
-    refiner = BoxRefiner(RESNET, crop_size=32, width=8, crops=16)
+    refiner = refiner_for(crop_size=32, crops=16)
     known, new = torch.tensor([[20.0, 10, 50, 40]]), torch.tensor([[50.0, 20, 70, 56]])
     optimiser = torch.optim.Adam(refiner.parameters(), 0.01)
-    for _ in range(60):
+    for _ in range(80):
         optimiser.zero_grad()
-        refiner.loss(painted(known, value=3.0)[None], [known]).backward()
+        sum(refiner.losses(*inputs(known), [sample_of(known, label=1).gt_instances]).values()).backward()
         optimiser.step()
-    loose = new + torch.tensor([[3.0, -5, 4, -3], [-4, 4, -1, 5]])
-    images = torch.stack([painted(known, value=3.0), painted(new, value=3.0)])
-    refined = refiner.eval()(images, torch.tensor([1, 1]), loose)
+    loose = new + torch.tensor([[3.0, -5, 4, -3], [-4, 4, -1, 5], [-45, 0, -45, 0]])
+    at = torch.tensor([1, 1, 1]), torch.arange(3)
+    refined, logits = refiner.eval()(*inputs(known, new), torch.stack([loose, loose]), at)
+    assert torch.equal(refined[0], loose)
     assert box_iou(loose, new).max() < 0.65
-    assert box_iou(refined, new).min() > 0.8
+    assert box_iou(refined[1, :2], new).min() > 0.75
+    assert (logits > 0).tolist() == [[False, True], [False, True], [False, False]]
+
+
+def test_the_context_of_a_box_outlines_the_cells_that_are_like_its_core():
+    maps = torch.zeros(1, 2, 12, 16)
+    maps[:, 0], maps[:, 1, 2:6, 4:12] = 1, 5
+    context = BoxContext([2], places=torch.tensor([-0.75, -0.25, 0.25, 0.75]))
+    likeness = context(context.describe([maps]), torch.tensor([[[8.0, 4]]]), torch.tensor([[[8.0, 4]]]))[0, 0, -1]
+    inside = torch.zeros(4, 4, dtype=torch.bool)
+    inside[1:3, 1:3] = True
+    assert torch.equal(likeness > 0, inside)
 
 
 def test_a_crop_size_that_the_strides_do_not_divide_is_refused():
     with pytest.raises(UserError, match="multiple of 16"):
-        BoxRefiner(RESNET, crop_size=40)
+        refiner_for(crop_size=40)
 
 
 @pytest.mark.parametrize(("count", "is_pseudo", "learns"), [(1, False, True), (1, True, False), (0, False, False)])
@@ -71,7 +95,7 @@ def test_the_refiner_learns_from_labelled_boxes_alone(count, is_pseudo, learns):
     samples = [sample_of(boxes, has_pseudo_boxes=is_pseudo), sample_of(boxes[:0], has_pseudo_boxes=is_pseudo)]
     detector.network.mosaic = 0
     terms = detector.loss_sums((torch.stack([painted(boxes)] * 2), samples)).terms
-    assert (terms["loss_refine"].item() > 0) == learns
+    assert [terms[name].item() > 0 for name in BoxRefiner.LOSSES] == [learns] * 2
     assert all(term.isfinite() for term in terms.values())
 
 
@@ -98,7 +122,7 @@ def test_mmdetections_predict_and_the_onnx_file_give_the_refined_boxes(tmp_path,
     detector = build_detector(DETECTOR, "ab")
     network, images = detector.network.eval().requires_grad_(False), torch.randn(2, 3, 64, 96)
     network.bbox_head.cls_out.weight.mul_(10)
-    network.refiner.out.weight.normal_(std=0.3)
+    network.refiner.sides_out.weight.normal_(std=0.3)
     samples = [sample_of(torch.zeros(0, 4)) for _ in images]
     found = detector.find_boxes((images, samples))[0].bboxes
     unrefined = network.bbox_head.predict(network.extract_feat(images), samples)[0].bboxes

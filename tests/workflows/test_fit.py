@@ -157,7 +157,7 @@ def test_faulty_data_is_listed_and_nothing_is_trained(scenes, tmp_path, capsys):
 
 def test_without_unlabelled_images_no_stage_asks_for_them(scenes):
     recipe = plan("tiny", FitData("detection", [scenes]), {})
-    assert (total_steps(recipe), recipe.model.unlabeled.weight, recipe.batches.unlabeled) == (2300, 0, 0)
+    assert (total_steps(recipe), recipe.model.unlabeled.weight, recipe.batches.unlabeled) == (2200, 0, 0)
     assert recipe.stages.main.batches.unlabeled == 0
 
 

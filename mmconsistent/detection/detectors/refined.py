@@ -1,4 +1,4 @@
-"""The detector for few labels: a dense head finds the objects, and a ``BoxRefiner`` places their boxes."""
+"""The detector for few labels: a dense head finds the objects, and a ``BoxRefiner`` places and scores their boxes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +9,16 @@ from mmdet.structures import DetDataSample
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmconsistent.detection.detectors.base import Batch, Weights
+from mmconsistent.detection.detectors.base import Batch, ClassRows, Weights
 from mmconsistent.detection.detectors.dense import DenseDetector
-from mmconsistent.detection.detectors.dense_head import BOX_LOSS_WEIGHT, DenseHead
+from mmconsistent.detection.detectors.dense_head import DenseHead
 from mmconsistent.detection.detectors.graph import Candidates, DetectorGraph, QueryGraph, surviving_scores
 from mmconsistent.detection.detectors.map_mosaic import map_mosaics
 from mmconsistent.detection.normalising import LossSums
 from mmconsistent.engine.registry import MODELS, build
 from mmconsistent.errors import UserError
 
-REFINED_FROM = 0.1  # weaker boxes are many, and seldom objects
+REFINED_FROM = 0.15  # weaker boxes are many, and seldom objects
 
 
 @MODELS.register_module()
@@ -44,20 +44,30 @@ class RefinedDetector(SingleStageDetector):
         super().__init__(backbone, neck, bbox_head, train_cfg, test_cfg, data_preprocessor)
         if not isinstance(self.bbox_head, DenseHead):
             raise UserError("A RefinedDetector takes one of mmconsistent's own heads, such as FAM3DHead.")
-        self.refiner, self.mosaic = build(MODELS, refiner), mosaic
+        if not hasattr(self.backbone, "channels"):
+            raise UserError("A RefinedDetector takes a TimmBackbone or FrozenBackbones.")
+        channels = self.backbone.channels
+        vit_maps = len(channels) if self.backbone.is_plain else getattr(self.neck, "vit_maps", 0)
+        self.mosaic, self.deepest = mosaic, slice(vit_maps) if vit_maps else slice(-1, None)  # the refiner's maps
+        classes = self.bbox_head.num_classes
+        self.refiner = build(MODELS, refiner, num_classes=classes, map_channels=channels[self.deepest])
 
     def loss_sums(self, images: Tensor, samples: Sequence[DetDataSample]) -> LossSums:
         maps = self.backbone(images)
-        maps, mixed = map_mosaics(maps, samples, self.mosaic) if self.mosaic else (maps, samples)
-        terms, normaliser = self.bbox_head.loss_sums(self.bbox_head(self.neck(maps)), mixed)
-        refining = torch.zeros_like(normaliser)
+        scenes, mixed = map_mosaics(maps, samples, self.mosaic) if self.mosaic else (maps, samples)
+        terms, normaliser = self.bbox_head.loss_sums(self.bbox_head(self.neck(scenes)), mixed)
+        refining = dict.fromkeys(self.refiner.LOSSES, torch.zeros_like(normaliser))
         if not samples[0].get("has_pseudo_boxes"):
-            refining = self.refiner.loss(images, [sample.gt_instances.bboxes for sample in samples])
-        return LossSums(terms | {"loss_refine": BOX_LOSS_WEIGHT * normaliser * refining}, normaliser)
+            refining = self.refiner.losses(images, maps[self.deepest], [sample.gt_instances for sample in samples])
+        return LossSums(terms | {name: normaliser * loss for name, loss in refining.items()}, normaliser)
 
     def candidates(self, images: Tensor) -> Candidates:
-        """The cells that pass NMS, best first, with their refined boxes. Boxes may now overlap, so NMS runs again."""
-        logits, boxes, _, level_sizes = self.bbox_head(self.extract_feat(images))
+        """The cells that pass NMS, best first, with their refined boxes. Boxes may now overlap, so NMS runs again.
+
+        A refined box's score is the geometric mean of the head's and the refiner's.
+        """
+        maps = self.backbone(images)
+        logits, boxes, _, level_sizes = self.bbox_head(self.neck(maps))
         limits = self.bbox_head.post_processor
         best_class = surviving_scores(Candidates(boxes, logits, level_sizes), limits).amax(1)  # (B, N)
         scores, cells = pad(best_class, (0, limits.max_per_img)).topk(limits.max_per_img)
@@ -65,9 +75,10 @@ class RefinedDetector(SingleStageDetector):
         boxes = boxes.gather(1, cells.expand(-1, -1, 4))
         logits = logits.gather(1, cells.expand(-1, -1, logits.shape[2])).masked_fill(unused, -1e4)
         # Each image's best box always takes part, so that no runtime meets an empty batch.
-        owners, rows = (scores >= scores[:, :1].clamp(max=REFINED_FROM)).nonzero().unbind(1)
-        refined = self.refiner(images, owners, boxes[owners, rows])
-        return Candidates(boxes.index_put((owners, rows), refined), logits, [limits.max_per_img])
+        chosen = (scores >= scores[:, :1].clamp(max=REFINED_FROM)).nonzero().unbind(1)
+        boxes, second = self.refiner(images, maps[self.deepest], boxes, chosen)
+        agreed = (logits[chosen].sigmoid() * second.sigmoid()).sqrt().logit(1e-6)
+        return Candidates(boxes, logits.index_put(chosen, agreed), [limits.max_per_img])
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         return self.loss_sums(batch_inputs, batch_data_samples).normalised()
@@ -84,6 +95,9 @@ class RefiningDetector(DenseDetector):
     @classmethod
     def builds(cls, settings: Mapping[str, Any]) -> bool:
         return settings.get("type") == RefinedDetector.__name__
+
+    def class_tensors(self) -> Mapping[str, ClassRows]:
+        return {**super().class_tensors(), "refiner.cls_out.weight": ClassRows(), "refiner.cls_out.bias": ClassRows()}
 
     def take_weights(self, earlier: Weights) -> None:
         self.network.refiner.is_init = True  # its pretrained weights would only be replaced

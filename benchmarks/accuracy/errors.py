@@ -1,0 +1,40 @@
+"""What the errors of a finished benchmark's models are made of: the AP that mending each kind would add (TIDE)."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accuracy.peer import peer_detections
+from mmconsistent.data.detection_set import DetectionSet
+from mmconsistent.detection import DetectionData
+from mmconsistent.detection.inference.detect import detect
+from mmconsistent.detection.inference.predictor import DetectorPredictor
+from mmconsistent.detection.scoring.scorer import find_rows
+from mmconsistent.engine.opening import open_model
+from mmconsistent.scoring.box_metrics import error_costs
+
+MODELS = ("default/best.pth", "default/fast.pth", "detector/best.pth", "peer/run/weights/last.pt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work_dir", type=Path)
+    folder = parser.parse_args().work_dir
+    val = DetectionData(str(folder / "fold"), 384, train={"labels": "labeled.json"}, val={"labels": "val.json"}).val
+    for name in filter(lambda name: (folder / name).exists(), MODELS):
+        rows = peer_detections(folder / "peer", val) if name.startswith("peer") else _detections(folder / name, val)
+        for overlap in (0.5, 0.75):
+            costs = {kind: round(100 * cost, 1) for kind, cost in error_costs(val, rows, overlap).items()}
+            print(name, overlap, json.dumps(costs))
+
+
+def _detections(model: Path, val: DetectionSet) -> np.ndarray:
+    predictor = DetectorPredictor(open_model(str(model)))
+    return find_rows(val.paths, predictor.framing, partial(detect, predictor.detector), batch_size=8)
+
+
+if __name__ == "__main__":
+    main()
