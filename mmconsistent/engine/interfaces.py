@@ -88,6 +88,9 @@ class BatchSource(ABC):
     def prepare(self, model: "TrainableModel") -> None:  # noqa: B027
         """Slow set-up, run on every rank after ``begin_stage``, also on resume. It must not change the model."""
 
+    def release(self) -> None:  # noqa: B027
+        """Free what ``load`` has kept in memory, once the stage's batches are no longer read."""
+
     @abstractmethod
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         """One of the ``parts`` micro-batches of a stage's step. It may run in a worker process.

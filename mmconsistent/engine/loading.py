@@ -107,9 +107,12 @@ class StepBatches:
     ) -> Generator[list[MicroBatch], None, None]:
         count = len(self.own_parts)
         numbers = range(steps.start * count, steps.stop * count)
-        with closing(prefetch(self._load, numbers, workers, count, pin_memory)) as loaded:
-            for _ in steps:
-                yield list(islice(loaded, count))
+        try:
+            with closing(prefetch(self._load, numbers, workers, count, pin_memory)) as loaded:
+                for _ in steps:
+                    yield list(islice(loaded, count))
+        finally:
+            self.source.release()
 
     def _load(self, number: int) -> MicroBatch:
         step, own_part = divmod(number, len(self.own_parts))

@@ -15,11 +15,12 @@ from mmconsistent.engine.registry import DATA, build
 from mmconsistent.errors import UserError
 
 
-def batches_of(root, labeled=2, unlabeled=4, micro_batches=1, seed=0):
-    data = DetectionData(root, 32, percent=50, drop_val_copies=False)
+def batches_of(root, labeled=2, unlabeled=4, micro_batches=1, seed=0, tiling=1, **settings):
+    data = DetectionData(root, 32, percent=50, drop_val_copies=False, tiling=tiling)
     strong = {"colour": True, "warps": ["rotate"], "erase": True}
     views = {"views": {"long_side": 48, "short_side": (24, 48)}, "labeled_view": {"colour": True}, "weak_view": {}}
-    return DetectionBatches(data, seed, labeled, unlabeled, **views, strong_view=strong, micro_batches=micro_batches)
+    settings |= {**views, "strong_view": strong, "micro_batches": micro_batches}
+    return DetectionBatches(data, seed, labeled, unlabeled, **settings)
 
 
 def images_of(micro_batches):
@@ -137,3 +138,26 @@ def test_views_that_share_a_pass_can_share_a_size_however_many_ranks_split_it(sc
     assert len(set.union(*sizes)) > 1
     halves = [source.load(3, part, 4) for part in (2, 3)]
     assert same(images_of(halves), images_of([source.load(3, 1, 2)]))
+
+
+@pytest.mark.parametrize("labeled_views", [None, 2])
+def test_tiled_photos_are_decoded_once_in_a_stage_and_give_the_same_batches(scenes, monkeypatch, labeled_views):
+    stage, opened = StepBatches(batches_of(scenes, tiling=2, labeled_views=labeled_views)), []
+    open_image = Image.open
+    monkeypatch.setattr(Image, "open", lambda *args, **named: opened.append(1) or open_image(*args, **named))
+
+    def load():
+        images, opened_by_step = [], []
+        for batch in stage.iterate(range(80), workers=0):
+            images += [image.clone() for image in images_of(batch)]
+            opened_by_step.append(len(opened))
+            opened.clear()
+            batch[0]["sup"][0].image.zero_()
+        return images, opened_by_step
+
+    (kept, first), (_, again) = load(), load()
+    monkeypatch.setattr("mmconsistent.data.kept.MAX_BYTES", 0)
+    fresh, without_room = load()
+    assert same(kept, fresh)
+    assert sum(first[-10:]) == 0 < min(without_room)
+    assert again == first  # the stage's end freed them

@@ -1,17 +1,19 @@
 """Batches of labelled images, and of unlabelled images in a weak and a strong view."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from mmconsistent.data.canvases import Canvases
+from mmconsistent.data.kept import Kept
 from mmconsistent.data.samplers import GroupedBatches, keyed_rng, share_of
 from mmconsistent.detection.data.framing import read_photo
 from mmconsistent.detection.data.sets import DetectionData
 from mmconsistent.detection.data.step_sizes import choose_canvases, short_side_at, size_shares
-from mmconsistent.detection.data.views import Photo, ViewRecipe
+from mmconsistent.detection.data.views import Photo, View, ViewRecipe
 from mmconsistent.detection.teaching.schedule import UnlabeledSchedule
 from mmconsistent.engine.idle_settings import check_idle
 from mmconsistent.engine.interfaces import BatchSource, MicroBatch, TrainableModel, ViewSupply
@@ -100,9 +102,13 @@ class DetectionBatches(BatchSource):
         }
         self._canvases = self._choose_canvases(padded_shapes) if shared_size == "step" and padded_shapes else {}
         self.schedule = UnlabeledSchedule()
+        self._kept = Kept()
 
     def prepare(self, model: TrainableModel) -> None:
         self.schedule = model.schedule
+
+    def release(self) -> None:
+        self._kept = Kept()
 
     def describe(self) -> str:
         return f"{self.counts['labeled']} labelled + {self.counts['unlabeled']} unlabelled images"
@@ -120,26 +126,23 @@ class DetectionBatches(BatchSource):
 
     def load(self, step: int, part: int, parts: int) -> MicroBatch:
         batch: MicroBatch = {"sup": [], "unsup_teacher": [], "unsup_student": [], "unreadable": []}
-        framing = self.data.framing
         labeled, weak, strong = self.sizes_of(step, part, parts)
         for index, rng in self._draw("labeled", step, part, parts):
-            if self.views_per_image:  # whatever the stage, so that all stages share the maps
-                rng = keyed_rng(0, "view", index, int(rng.integers(self.views_per_image)))
-            photo = read_photo(self.data.labeled, index, math.ceil(framing.tiling * self._long_side))
-            batch["sup"].append(self.labeled_view(framing.draw_tile(photo, rng), rng, *labeled))
+            batch["sup"].append(self._draw_labeled_view(index, rng, labeled))
         if self.counts["unlabeled"] and self.schedule.teacher_runs(step):
             for index, rng in self._draw("unlabeled", step, part, parts):
                 photo = read_or_replace(
                     self.unlabeled_photo, index, len(self.data.unlabeled.paths), rng, batch["unreadable"]
                 )
-                photo = framing.draw_tile(photo, rng)
+                photo = self.data.framing.draw_tile(photo, rng)
                 batch["unsup_teacher"].append(self.weak_view(photo, rng, *weak))
                 if self.schedule.weight_at(step) > 0:
                     batch["unsup_student"].append(self.strong_view(photo, rng, *strong))
         return batch
 
     def unlabeled_photo(self, index: int) -> Photo:
-        return self.data.framing.photo(self.data.unlabeled.paths[index], self._long_side)
+        path = self.data.unlabeled.paths[index]
+        return self._kept_if_tiled(path, partial(self.data.framing.photo, path, self._long_side))
 
     def images_of(self, pool: str, step: int) -> list[int]:
         """The positions in "labeled" or "unlabeled" of a step's images, for all ranks."""
@@ -155,6 +158,24 @@ class DetectionBatches(BatchSource):
             return [self._step_size(*own, share, step) for own, share in zip(views, shares, strict=True)]
         rng = keyed_rng(self.seed, "sizes", step, own_pass)
         return [Size(view.draw_short_side(rng) if self.shared_size else None) for _, view in views]
+
+    def _draw_labeled_view(self, index: int, rng: np.random.Generator, size: Size) -> View:
+        read = partial(read_photo, self.data.labeled, index, math.ceil(self.data.tiling * self._long_side))
+
+        def view_of(photo: Photo, rng: np.random.Generator) -> View:
+            return self.labeled_view(self.data.framing.draw_tile(photo, rng), rng, *size)
+
+        if not self.views_per_image:
+            return view_of(self._kept_if_tiled(index, read), rng)
+        key = index, int(rng.integers(self.views_per_image))  # whatever the stage, so that all stages share the maps
+        view = self._kept.get(
+            (key, size), lambda: view_of(read(), keyed_rng(0, "view", *key)), lambda view: view.image.nbytes
+        )
+        return view._replace(image=view.image.clone())  # a hook may change its batch in place
+
+    def _kept_if_tiled(self, key: Hashable, read: Callable[[], Photo]) -> Photo:
+        """Decoding a large photo for one tile takes longer than learning from that tile."""
+        return self._kept.get(key, read, lambda photo: photo.pixels.nbytes) if self.data.tiling > 1 else read()
 
     def _step_size(self, pool: str, view: ViewRecipe, share: float, step: int) -> Size:
         short_side = short_side_at(view, share)
