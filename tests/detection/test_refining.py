@@ -74,6 +74,23 @@ def test_the_refiner_learns_to_place_and_score_loose_boxes_on_objects_that_it_ha
     assert (logits > 0).tolist() == [[False, True], [False, True], [False, False]]
 
 
+def test_any_number_of_boxes_is_refined_in_passes_of_a_few_sizes_with_the_same_result(monkeypatch):
+    torch.manual_seed(0)
+    refiner, passes, rows = refiner_for(crop_size=16).eval(), set(), set()
+    refiner.sides_out.weight.data.normal_(std=0.3)
+    corners = 50 * torch.rand(2, 500, 2)
+    inputs = torch.randn(2, 3, 64, 96), [torch.randn(2, 6, 4, 6)], torch.cat([corners, corners + 12], 2)
+    places = [(torch.arange(count) % 2, torch.arange(count) // 2) for count in (1, 5, 13, 21, 35, 43, 70)]
+    with monkeypatch.context() as as_exported:
+        as_exported.setattr(torch.jit, "is_tracing", lambda: True)
+        at_once = [refiner(*inputs, at) for at in places]
+    refiner.backbone.register_forward_pre_hook(lambda _, given: passes.add(len(given[0])))
+    refiner.context.register_forward_pre_hook(lambda _, given: rows.add(given[1].shape[1]))
+    torch.testing.assert_close([refiner(*inputs, at) for at in places], at_once, atol=1e-3, rtol=0)
+    assert passes == {8, 16, 24, 32}
+    assert max(rows) == 40  # of the 500
+
+
 def test_the_context_of_a_box_outlines_the_cells_that_are_like_its_core():
     maps = torch.zeros(1, 2, 12, 16)
     maps[:, 0], maps[:, 1, 2:6, 4:12] = 1, 5

@@ -12,6 +12,7 @@ from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.detectors.base import InputFormat
 from mmconsistent.detection.inference.detect import detect
+from mmconsistent.detection.scoring.scorer import find_rows
 from mmconsistent.inference.tiles import lay_tiles
 
 shares = st.floats(0, 1)
@@ -56,6 +57,19 @@ def test_objects_of_every_size_are_found_once_across_the_seams(scene):
     errors = np.abs(boxes[:, None] - scene.boxes).max(2).min(0) / (scene.boxes[:, 2] - scene.boxes[:, 0])
     assert len(boxes) == len(scene.boxes)
     assert errors.max() < 0.1
+
+
+@pytest.mark.parametrize(("tiling", "expected"), [(1, [3]), (2, [2, 1]), (9, [1, 1, 1])])
+def test_scoring_holds_fewer_photos_at_once_the_more_tiles_they_have(scene, tmp_path, tiling, expected):
+    cv2.imwrite(path := str(tmp_path / "scene.png"), scene.pixels)
+    held = []
+
+    def find(images):
+        held.append(len(images))
+        return white_squares(None, [views[0] for views in images])
+
+    find_rows([path] * 3, Framing(96, tiling=tiling), find, batch_size=8)
+    assert held == expected
 
 
 def test_a_training_tile_keeps_its_objects_size_and_place(scene):

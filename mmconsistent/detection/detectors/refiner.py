@@ -26,6 +26,7 @@ STRAY_SHARE = 0.125  # of the training boxes, which are put anywhere, to show wh
 WRONG_IOU, RIGHT_IOU = 0.3, 0.9  # a box's score should rise from 0 to 1 between these
 PLACING_WEIGHT, SCORING_WEIGHT = 3.0, 0.5
 COLOUR_NOISE = 0.3
+PASS_STEP, PASS_CROPS = 8, 32
 ACROSS, ALONG = 0.12, 0.45  # twice the variance of where a side is first looked for
 
 Places = tuple[Tensor, ...]  # (n,) images and (n,) rows
@@ -92,10 +93,11 @@ class BoxRefiner(nn.Module):
 
         It looks twice, the second time in a mirror and at the first look's box, which is the one that it scores.
         """
-        described = self.context.describe(maps)
+        described, on_cpu = self.context.describe(maps), images.is_cpu and not torch.jit.is_tracing()
+        judge, used = (self._judge_in_passes, _rounded_up(int(at[1].max()) + 1)) if on_cpu else (self._judge, None)
         for mirror in (False, True):
-            crops, context = self._cut(images, described, boxes, at)
-            sides, logits = self._judge(*(one.flip(3) if mirror else one for one in (crops, context)))
+            crops, context = self._cut(images, described, boxes[:, :used], at)
+            sides, logits = judge(*(one.flip(3) if mirror else one for one in (crops, context)))
             middles, sizes = _middles_and_sizes(boxes[at])
             boxes = boxes.index_put(at, middles + sizes * (_mirrored(sides) if mirror else sides))
         return boxes, logits
@@ -147,6 +149,12 @@ class BoxRefiner(nn.Module):
         framed = pad(images, (1, 1, 1, 1))  # roi_align repeats the outer pixels, which would hide where an image ends
         return roi_align(framed, regions, self.crop_size, sampling_ratio=2, aligned=True), context
 
+    def _judge_in_passes(self, crops: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        """In passes of a few fixed sizes: on a CPU, PyTorch keeps kernels in memory for each size that it meets."""
+        rows = torch.arange(_rounded_up(len(crops))) % len(crops)
+        sides, logits = zip(*(self._judge(crops[part], context[part]) for part in rows.split(PASS_CROPS)), strict=True)
+        return torch.cat(sides)[: len(crops)], torch.cat(logits)[: len(crops)]
+
     def _judge(self, crops: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Each crop's (n, 4) sides and (n, C) logits."""
         if crops.is_cpu:
@@ -162,6 +170,10 @@ class BoxRefiner(nn.Module):
         logits, shifts = self.sides_out(hidden).float().split(4, 1)
         sides = ((logits + self.prior).flatten(2).softmax(2) * (self.votes + 0.1 * shifts).flatten(2)).sum(2)
         return sides, self.cls_out(self.summary(hidden)).float()
+
+
+def _rounded_up(count: int) -> int:
+    return PASS_STEP * math.ceil(count / PASS_STEP)
 
 
 def _middles_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:

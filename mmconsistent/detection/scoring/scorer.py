@@ -1,5 +1,6 @@
 """Running a detector over a labelled set, and scoring what it finds. Training's validation and ``test`` share it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -87,7 +88,7 @@ def find_rows(
 ) -> np.ndarray:
     """(K, 7) what ``find`` gives for all the images, in their order. Each image is seen by exactly one rank."""
     rank, ranks = get_dist_info()
-    own = share_of(len(paths), rank, ranks)
+    own, batch_size = share_of(len(paths), rank, ranks), math.ceil(batch_size / framing.tiling**2)
     batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
     rows = [np.zeros((0, 7))]
     load = partial(_read_batch, paths, framing, batches, skip_unreadable)
