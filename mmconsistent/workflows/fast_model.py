@@ -20,6 +20,7 @@ from mmconsistent.workflows.verdict import publish
 
 FAST_FILE = "fast.pth"
 TIMED_IMAGES = 5
+TIMED_SECONDS = 10  # a tiled photo takes far longer, and one is enough
 
 
 def deliver_fast_model(runner: StepRunner) -> None:
@@ -85,4 +86,6 @@ def _median_seconds(predict: Callable[[int], object], images: int) -> float:
         started = time.perf_counter()
         predict(index)
         durations.append(time.perf_counter() - started)
+        if sum(durations) > TIMED_SECONDS:
+            break
     return round(median(durations), 4)

@@ -7,11 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.structures import InstanceData
+from PIL import Image
 
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.views import Photo, ViewRecipe
 from mmconsistent.detection.detectors.base import InputFormat
 from mmconsistent.detection.inference.detect import detect
+from mmconsistent.detection.scoring import figures
 from mmconsistent.detection.scoring.scorer import find_rows
 from mmconsistent.inference.tiles import lay_tiles
 
@@ -70,6 +72,29 @@ def test_scoring_holds_fewer_photos_at_once_the_more_tiles_they_have(scene, tmp_
 
     find_rows([path] * 3, Framing(96, tiling=tiling), find, batch_size=8)
     assert held == expected
+
+
+def test_the_reports_pseudo_boxes_are_found_in_one_tile_and_drawn_on_their_objects(scene, tmp_path, monkeypatch):
+    cv2.imwrite(path := str(tmp_path / "scene.png"), scene.pixels)
+    detector = SimpleNamespace(
+        input_format=InputFormat(), prepare=list, min_box_side=0, post_processor=SimpleNamespace(max_per_img=1000)
+    )
+    shown, drawn = [], []
+
+    def pseudo_boxes_of(views):
+        shown.extend(views)
+        return detect(detector, [views], white_squares)[0]
+
+    def draw_boxes(pixels, boxes, *_):
+        drawn.extend(pixels[(y1 + y2) // 2, (x1 + x2) // 2, 0] for x1, y1, x2, y2 in boxes.astype(int))
+        return Image.fromarray(pixels)
+
+    monkeypatch.setattr(figures, "draw_boxes", draw_boxes)
+    data = SimpleNamespace(unlabeled=SimpleNamespace(paths=[path] * 6), framing=Framing(96, tiling=9), image_size=96)
+    figures.pseudo_box_sheet(SimpleNamespace(pseudo_boxes_of=pseudo_boxes_of, classes=["square"]), data)
+    assert len(shown) == 6
+    assert len(drawn) > 6
+    assert min(drawn) > 127
 
 
 def test_a_training_tile_keeps_its_objects_size_and_place(scene):

@@ -64,13 +64,14 @@ def precision_recall_figure(curves: Mapping[str, np.ndarray]) -> Image.Image:
 
 
 def pseudo_box_sheet(model: ConsistentTeacher, data: DetectionData) -> Image.Image | None:
-    paths, pictures, captions = data.unlabeled.paths, [], []
+    """Of a tiled photo it shows one tile, as the student gets it."""
+    paths, pictures, captions, rng = data.unlabeled.paths, [], [], np.random.default_rng(0)
     for path in paths[:: max(1, len(paths) // PICTURES)][:PICTURES]:
         try:
-            photo = data.framing.photo(path, max(data.image_size, SIDE))
+            photo = data.framing.draw_tile(data.framing.photo(path, max(data.image_size, SIDE)), rng)
         except UnreadableImage:
             continue
-        found = model.pseudo_boxes_of(data.framing.views(photo)).numpy()
+        found = model.pseudo_boxes_of([data.framing.view(photo)]).numpy()
         pictures.append(_drawn(plain_view(photo, SIDE), found.bboxes, found.scores, found.labels, model.classes))
         captions.append(Path(path).name)
     return contact_sheet(pictures, captions) if pictures else None
@@ -96,6 +97,5 @@ def _drawn(
     captions = [""] * len(labels)
     for row in captioned:
         captions[row] = classes[labels[row]] + ("" if scores is None else f" {scores[row]:.2f}")
-    return draw_boxes(
-        view.image.permute(1, 2, 0).numpy(), boxes * np.tile(view.matrix.diagonal()[:2], 2), captions, labels
-    )
+    in_view = boxes * np.tile(view.matrix.diagonal()[:2], 2) + np.tile(view.matrix[:2, 2], 2)
+    return draw_boxes(view.image.permute(1, 2, 0).numpy(), in_view, captions, labels)
