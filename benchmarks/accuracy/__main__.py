@@ -46,7 +46,7 @@ def main() -> None:
             if args.best_only and row == "default":
                 options["cfg_options"] = {"stages.main.steps": 0}
             metrics = mmconsistent.fit("detection", labeled, **paths, work_dir=folder / row, size="tiny", **options)
-            scores = {"best.pth": metrics["best"]["score"], "comparison": metrics.get("comparison")}
+            scores = {"best.pth": metrics["delivered"]["mAP"], "comparison": metrics.get("comparison")}
             scores |= {name: model["mAP"] for name, model in metrics.get("models", {}).items()}
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         results[row] = scores | {"cpu_minutes": (time.process_time() - started) / 60, "peak_gb_so_far": peak}
