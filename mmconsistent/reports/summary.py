@@ -41,8 +41,16 @@ def summary(metrics: Mapping[str, Any]) -> list[str]:
     return [
         first,
         *([metrics["verdict"]] if "verdict" in metrics else []),
+        *([_small_model(metrics["fast_comparison"], metrics["main_score"])] if "fast_comparison" in metrics else []),
         *(["; ".join(costs) + "."] if costs else []),
     ]
+
+
+def _small_model(scores: Mapping[str, float], score: str) -> str:
+    return (
+        f"The small detector ends at {100 * scores['with_unlabeled']:.1f} {score} with the unlabelled images, "
+        f"and at {100 * scores['labeled_only']:.1f} on the labels alone."
+    )
 
 
 def _delivered(metrics: Mapping[str, Any]) -> Mapping[str, Any]:

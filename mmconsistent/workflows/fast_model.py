@@ -35,7 +35,12 @@ def deliver_fast_model(runner: StepRunner) -> None:
     trained = [alone(one) for one in candidates if student in one.meta.facts.get("students", ())]
     if not trained:  # a hook ended the run early
         return
-    fast = max((_scored(one, runner) for one in trained), key=lambda one: one.meta.scores[score])
+    scored = [_scored(one, runner) for one in trained]
+    fast, results = max(scored, key=lambda one: one.meta.scores[score]), {}
+    # The verdict is about the best model, and the unlabelled images may do far more for the small one.
+    if len(finished) == 2 and all(student in one.meta.facts.get("students", ())[1:] for one in finished):
+        last_scores = (one.meta.scores[score] for one in scored[-2:])
+        results["fast_comparison"] = dict(zip(("with_unlabeled", "labeled_only"), last_scores, strict=True))
     barrier()
     if is_main_process():
         save_checkpoint(runner.folder.path / FAST_FILE, fast)
@@ -43,7 +48,7 @@ def deliver_fast_model(runner: StepRunner) -> None:
             name: {score: one.meta.scores[score], "seconds_an_image": _seconds_an_image(one, runner)}
             for name, one in {"best.pth": best, FAST_FILE: fast}.items()
         }
-        publish(runner.folder, {"models": models})
+        publish(runner.folder, {"models": models, **results})
     barrier()
 
 

@@ -194,6 +194,14 @@ def test_fast_is_the_small_detector_alone_with_its_own_score(fitted):
     assert "any batch and image size" in mmconsistent.export(root / "run/fast.pth", "onnx", root / "fast.onnx")
 
 
+def test_the_small_detector_has_a_comparison_of_its_own(fitted):
+    root, metrics = fitted
+    last_steps = {"with_unlabeled": metrics["mAP"], "labeled_only": read_metrics(root / "run/labeled_only")["mAP"]}
+    assert metrics["fast_comparison"] == last_steps
+    lines = summary(metrics | {"fast_comparison": {"with_unlabeled": 0.3, "labeled_only": 0.2}})
+    assert "The small detector ends at 30.0 mAP with the unlabelled images, and at 20.0 on the labels alone." in lines
+
+
 def test_the_vit_detector_exports_for_any_size(fitted, scenes, tmp_path):
     checkpoint = detector_alone(load_checkpoint(max((fitted[0] / "run").glob("step_*.pth"))), "vit")
     save_checkpoint(tmp_path / "vit.pth", checkpoint)
@@ -214,6 +222,7 @@ def test_a_users_detector_joins_the_teachers_and_is_delivered(scenes, detection_
     mmconsistent.fit("detection", tmp_path / "some.json", val=scenes / "annotations/instances_val.json", **options)
     assert load_checkpoint(tmp_path / "run/step_3.pth").meta.facts["students"] == ["vit", "tuned", "main"]
     assert load_checkpoint(tmp_path / "run/labeled_only").meta.facts["students"] == ["main"]
+    assert "fast_comparison" not in read_metrics(tmp_path / "run")  # the verdict is about the same network
     assert load_checkpoint(tmp_path / "run").meta.details["scored_detector"] == "main"
     stages = read_config(tmp_path / "run/config.py").stages
     assert stages.vit.optim_wrapper.optimizer.lr == 3e-3
