@@ -93,8 +93,9 @@ class BoxRefiner(nn.Module):
 
         It looks twice, the second time in a mirror and at the first look's box, which is the one that it scores.
         """
-        described, on_cpu = self.context.describe(maps), images.is_cpu and not torch.jit.is_tracing()
-        judge, used = (self._judge_in_passes, _rounded_up(int(at[1].max()) + 1)) if on_cpu else (self._judge, None)
+        described, is_exported = self.context.describe(maps), torch.jit.is_tracing()
+        used = None if is_exported else _rounded_up(int(at[1].max()) + 1)  # a crowded set has many rows, mostly idle
+        judge = self._judge_in_passes if images.is_cpu and not is_exported else self._judge
         for mirror in (False, True):
             crops, context = self._cut(images, described, boxes[:, :used], at)
             sides, logits = judge(*(one.flip(3) if mirror else one for one in (crops, context)))
