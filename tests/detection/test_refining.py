@@ -70,7 +70,7 @@ def test_the_refiner_learns_to_place_and_score_loose_boxes_on_objects_that_it_ha
     refined, logits = refiner.eval()(*inputs(known, new), torch.stack([loose, loose]), at)
     assert torch.equal(refined[0], loose)
     assert box_iou(loose, new).max() < 0.65
-    assert box_iou(refined[1, :2], new).min() > 0.75
+    assert box_iou(refined[1, :2], new).min() > 0.8
     assert (logits > 0).tolist() == [[False, True], [False, True], [False, False]]
 
 
