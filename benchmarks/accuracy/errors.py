@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,8 @@ import numpy as np
 from benchmarks.accuracy.peer import peer_detections
 from mmconsistent.data.detection_set import DetectionSet
 from mmconsistent.detection import DetectionData
-from mmconsistent.detection.inference.detect import detect
 from mmconsistent.detection.inference.predictor import DetectorPredictor
-from mmconsistent.detection.scoring.scorer import find_rows
+from mmconsistent.detection.scoring.scorer import BoxScorer
 from mmconsistent.engine.opening import open_model
 from mmconsistent.scoring.box_metrics import error_costs
 
@@ -33,7 +31,7 @@ def main() -> None:
 
 def _detections(model: Path, val: DetectionSet) -> np.ndarray:
     predictor = DetectorPredictor(open_model(str(model)))
-    return find_rows(val.paths, predictor.framing, partial(detect, predictor.detector), batch_size=8)
+    return BoxScorer(val, predictor.framing).detect_all(predictor.detector)
 
 
 if __name__ == "__main__":

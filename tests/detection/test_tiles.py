@@ -17,6 +17,9 @@ from mmconsistent.detection.scoring import figures
 from mmconsistent.detection.scoring.scorer import find_rows
 from mmconsistent.inference.tiles import lay_tiles
 
+DETECTOR = SimpleNamespace(
+    input_format=InputFormat(), prepare=list, min_box_side=0, post_processor=SimpleNamespace(max_per_img=1000)
+)
 shares = st.floats(0, 1)
 
 
@@ -52,10 +55,7 @@ def scene():
 
 
 def test_objects_of_every_size_are_found_once_across_the_seams(scene):
-    detector = SimpleNamespace(
-        input_format=InputFormat(), prepare=list, min_box_side=0, post_processor=SimpleNamespace(max_per_img=1000)
-    )
-    boxes = detect(detector, [Framing(96, tiling=9).views(scene)], white_squares)[0].bboxes.numpy()
+    boxes = detect(DETECTOR, [Framing(96, tiling=9).views(scene)], white_squares)[0].bboxes.numpy()
     errors = np.abs(boxes[:, None] - scene.boxes).max(2).min(0) / (scene.boxes[:, 2] - scene.boxes[:, 0])
     assert len(boxes) == len(scene.boxes)
     assert errors.max() < 0.1
@@ -76,14 +76,11 @@ def test_scoring_holds_fewer_photos_at_once_the_more_tiles_they_have(scene, tmp_
 
 def test_the_reports_pseudo_boxes_are_found_in_one_tile_and_drawn_on_their_objects(scene, tmp_path, monkeypatch):
     cv2.imwrite(path := str(tmp_path / "scene.png"), scene.pixels)
-    detector = SimpleNamespace(
-        input_format=InputFormat(), prepare=list, min_box_side=0, post_processor=SimpleNamespace(max_per_img=1000)
-    )
     shown, drawn = [], []
 
     def pseudo_boxes_of(views):
         shown.extend(views)
-        return detect(detector, [views], white_squares)[0]
+        return detect(DETECTOR, [views], white_squares)[0]
 
     def draw_boxes(pixels, boxes, *_):
         drawn.extend(pixels[(y1 + y2) // 2, (x1 + x2) // 2, 0] for x1, y1, x2, y2 in boxes.astype(int))

@@ -59,6 +59,5 @@ class BoxContext(nn.Module):
         """(B, K, G, cells) tents that are as wide as the grid's steps, so that a large box skips no cell."""
         centres = middles[..., None] + sizes[..., None] * self.places - 0.5
         reach = (self.step * sizes).clamp(min=1)[..., None, None]
-        return (1 - (centres[..., None] - torch.arange(cells, device=centres.device)).abs() / reach).clamp(
-            min=0
-        ) / reach
+        distances = (centres[..., None] - torch.arange(cells, device=centres.device)).abs()
+        return (1 - distances / reach).clamp(min=0) / reach
