@@ -184,7 +184,7 @@ class ConsistentTeacher(TrainableModel):
         super().train(False)
         self.training = mode
         self.pseudo_filter.train(mode)
-        self.learner.student.network.train(mode)
+        self.learner.student.train(mode)
         return self
 
     def init_weights(self) -> None:

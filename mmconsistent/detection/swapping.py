@@ -24,7 +24,7 @@ VIT_LAYER_DECAY = 0.8  # as in RF-DETR
 
 
 def set_detector(recipe: Config, name: str) -> None:
-    settings, optim_wrapper = choose_detector(name, recipe.batches.labeled + recipe.batches.unlabeled)
+    settings, optim_wrapper = choose_detector(name, _batch_size(recipe))
     recipe.model.detector = settings
     _set_optimiser(recipe, optim_wrapper)
 
@@ -37,8 +37,18 @@ def adopt_detectors(recipe: Config, earlier: Mapping[str, Any]) -> None:
         if name in (recipe.model.get("other_detectors") or {}):
             recipe.model.other_detectors[name] = settings
     if not is_our_own(model["detector"]):
-        stored = earlier.get("optim_wrapper") or CAREFUL_OPTIMISER
+        stored = earlier.get("optim_wrapper") or _optimiser_for_file(recipe)
         _set_optimiser(recipe, {key: value for key, value in stored.items() if key not in _PRECISION})
+
+
+def _optimiser_for_file(recipe: Config) -> Mapping[str, Any]:
+    """Another library's model brings no optimiser. It gets that of ``--detector``, if that takes the same file."""
+    choice = kind_of(recipe.model.detector).choose(recipe.load_from, _batch_size(recipe))
+    return choice.optim_wrapper if choice else CAREFUL_OPTIMISER
+
+
+def _batch_size(recipe: Config) -> int:
+    return recipe.batches.labeled + recipe.batches.unlabeled
 
 
 def is_our_own(detector: Mapping[str, Any]) -> bool:

@@ -17,7 +17,6 @@ from mmconsistent.workflows.planning import Plan, use_bfloat16_on_a_cpu
 SMALL_GPU_BYTES = 14 * 2**30
 USUAL_HOURS = 0.75  # of the tiny recipe, on two cores
 OWN_DETECTOR_STEPS = 1.2  # in each of its two stages, for each step of the ViT's
-OWN_DETECTOR_EPOCHS = 50  # at least; a detector that has hardly learnt the labels spoils the fused boxes
 FUSED_THRESHOLD = 0.35  # a fused score is a mean, with 0 for a teacher that misses the box
 LEAST_SIZE_SHARE = 2 / 3  # of the recipe's image size, for a set whose objects are all large
 
@@ -44,7 +43,7 @@ def adjust_detection(
             longer = max(1, (options.get("hours") or 0) / USUAL_HOURS, (options.get("max_iters") or 0) / steps)
             recipe.data.scouting.images = round(longer * recipe.data.scouting.images)
         if has_own := options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
-            _let_the_detector_teach(recipe, min(steps, OWN_DETECTOR_EPOCHS * tiles // recipe.batches.labeled))
+            _let_the_detector_teach(recipe)
         for name in ["vit"] if has_own else recipe.stages:
             use_bfloat16_on_a_cpu(recipe.stages[name])
     if earlier and not options.get("detector"):
@@ -61,12 +60,12 @@ def _sets_the_size(earlier: Mapping[str, Any], most: int) -> bool:
     return is_a_run and ("tiling" in earlier["data"] or earlier["data"]["image_size"] <= most)
 
 
-def _let_the_detector_teach(recipe: Config, least_steps: int) -> None:
+def _let_the_detector_teach(recipe: Config) -> None:
     """A user's own detector learns the labels, joins the ViT as a teacher, and then learns afresh from both.
 
     The others are not scored, so that best.pth is the network that the user deploys.
     """
-    vit, steps = recipe.stages.vit, max(least_steps, round(OWN_DETECTOR_STEPS * recipe.stages.vit.steps))
+    vit, steps = recipe.stages.vit, round(OWN_DETECTOR_STEPS * recipe.stages.vit.steps)
     teachers = [{"type": "FrozenTeacher", "student": name} for name in ("vit", "tuned")]
     recipe.model.other_detectors.tuned = None
     recipe.model.ignore_above = None  # painting out would hide much of a crowded image

@@ -64,8 +64,8 @@ def predictor_of(model):
 
 
 def predicted(predictor, pixels):
-    found, upside_down = predictor.detect([predictor.prepare(image) for image in (pixels, pixels[::-1].copy())])
-    assert abs(found.scores[:3] - upside_down.scores[:3]).max() > 1e-3, "these random weights do not see the image"
+    found, negative = predictor.detect([predictor.prepare(image) for image in (pixels, 255 - pixels)])
+    assert abs(found.scores[:3] - negative.scores[:3]).max() > 1e-3, "these random weights do not see the image"
     return found
 
 

@@ -11,8 +11,11 @@ from PIL import Image, UnidentifiedImageError
 
 import mmconsistent
 from mmconsistent.detection.detectors import yolo
+from mmconsistent.detection.detectors.kinds import choose_detector
 from mmconsistent.engine.opening import open_model
 from mmconsistent.errors import UserError
+from mmconsistent.workflows.fit_data import FitData
+from mmconsistent.workflows.planning import plan
 from tests.detection.pretrained import (
     assert_onnx_gives_predicts_boxes,
     assert_pseudo_boxes_change_the_gradient,
@@ -73,6 +76,25 @@ def test_it_learns_from_pseudo_boxes_and_resumes_exactly(trained, scenes, tmp_pa
     runner, file, settings = trained
     assert_pseudo_boxes_change_the_gradient(runner)
     assert_resumes_exactly(file, scenes, runner.folder.path, tmp_path / "resumed", settings)
+
+
+def test_training_keeps_the_norms_statistics_and_moves_the_backbone_least(files, scenes, tmp_path):
+    """Adam's first step moves a weight by its rate."""
+    runner = runner_of(files["yolo26n"], scenes, tmp_path, {"train_cfg.max_iters": 1, "lr_schedule.warmup_steps": 0})
+    runner.load_or_resume()
+    before = copy.deepcopy(runner.model.student.state_dict())
+    after = train(runner).model.student.state_dict()
+    moved = {name: float((after[name] - tensor).abs().max()) for name, tensor in before.items()}
+    assert not any(change for name, change in moved.items() if "running_" in name)
+    rates = {"1.conv": 1e-4, "10.cv2.conv": 1e-4, "13.cv2.conv": 4e-4, "23.cv3.0.1.1.conv": 4e-4, "23.cv3.0.2": 2e-3}
+    assert {name: moved[f"model.{name}.weight"] for name in rates} == pytest.approx(rates, rel=0.01)
+
+
+def test_fit_trains_a_file_alike_as_init_and_as_detector(files, scenes):
+    data = FitData("detection", [scenes])
+    recipe = plan("tiny", data, {"init": files["yolo26n"]})
+    settings, optim_wrapper = choose_detector(str(files["yolo26n"]), 8)
+    assert (recipe.model.detector, recipe.optim_wrapper) == (settings, optim_wrapper)
 
 
 def test_both_exports_give_predicts_boxes(trained, scenes, tmp_path):

@@ -184,6 +184,9 @@ class Detector(ABC):
 
     # Computing.
 
+    def train(self, mode: bool) -> None:
+        self.network.train(mode)
+
     @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device

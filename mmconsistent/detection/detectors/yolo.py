@@ -45,6 +45,10 @@ from mmconsistent.errors import UserError
 CANDIDATES_PER_BOX = 20  # about ten anchors learn each object
 LETTERBOX_GREY = 114
 USUAL_IMAGE_SIZE = 640
+# At the library's 0.001 for all layers, a few hundred labels wipe out what the network knew.
+RATE = 4e-4
+BACKBONE_FACTOR = 0.25
+CLASS_FACTOR = 5.0  # for the class outputs, of which most start anew
 
 # The library looks a layer's name up among its globals, an argument's among its locals, and evaluates the activation.
 # So an architecture may hold only what the library's own detectors do. Its TorchVision layer, for one, downloads.
@@ -67,6 +71,7 @@ class YOLOSettings:
         architecture: What the library's model YAML holds, as JSON text.
         class_width: The channels of the class branches, which the library derives from the first class count.
         weights: The file that training starts from. None starts from random weights.
+        norm_eval: Batch norm keeps its trained statistics, which a small batch of few photos would spoil.
         end_to_end: Find boxes with the one-to-one head of a YOLO26 or YOLOv10, which needs no NMS.
         test_cfg: Settings of ``PostProcessor``. The defaults are those of the library's validation, with 100 boxes.
     """
@@ -75,6 +80,7 @@ class YOLOSettings:
     architecture: str
     class_width: int
     weights: str | None = None
+    norm_eval: bool = False
     end_to_end: bool = False
     test_cfg: Mapping[str, Any] | None = None
 
@@ -91,7 +97,7 @@ class YOLODetector(Detector):
         self.network = _build_network(own.architecture, own.class_width, self.classes)
         if own.end_to_end and not self._has_two_heads:
             raise UserError("model.detector.end_to_end needs a one-to-one head, as in YOLO26. This model has none.")
-        self.weights_file, self.network.end2end = own.weights, own.end_to_end
+        self.weights_file, self.norm_eval, self.network.end2end = own.weights, own.norm_eval, own.end_to_end
         divisor = max(32, int(self.network.stride.max()))
         self.input_format = InputFormat(std=(255,) * 3, size_divisor=divisor, pad_value=LETTERBOX_GREY / 255)
         usual = {
@@ -108,12 +114,13 @@ class YOLODetector(Detector):
             if Path(name).suffix.lower() == ".pt":
                 raise _no_model_at(name)
             return None
-        # The library's automatic choice for up to 10,000 steps, at its rate for six classes. It clips at 10 the
-        # gradient of a loss that it has multiplied by the batch size.
+        detector = cls(foreign.settings, foreign.weights.classes)
+        backbone = {f"model.{layer}.": BACKBONE_FACTOR for layer in range(len(detector.network.yaml["backbone"]))}
         optim_wrapper = {
-            "optimizer": {"type": "AdamW", "lr": 1e-3, "weight_decay": 5e-4},
+            "optimizer": {"type": "AdamW", "lr": RATE, "weight_decay": 5e-4, "fused": True},
+            "lr_factors": backbone | {f"{name}.": CLASS_FACTOR for name in detector._class_outputs()},
             "decay_norms_and_biases": False,
-            "max_grad_norm": 10 / batch_size,
+            "max_grad_norm": 10 / batch_size,  # the library clips at 10, but multiplies the loss by the batch size
         }
         return DetectorChoice(foreign.settings, optim_wrapper)
 
@@ -127,9 +134,8 @@ class YOLODetector(Detector):
         classes = distinct_names(saved.names[label] for label in range(saved.model[-1].nc))
         _check_same_results(saved, _build_network(architecture, class_width, classes), name)
         settings = {"architecture": architecture, "class_width": class_width, "weights": str(Path(name).absolute())}
-        return ForeignModel(
-            {"type": cls.__name__, **settings}, Weights(saved.state_dict(), classes), Framing(image_size)
-        )
+        weights = Weights(saved.state_dict(), classes)
+        return ForeignModel({"type": cls.__name__, **settings, "norm_eval": True}, weights, Framing(image_size))
 
     @classmethod
     def screen(cls, settings: dict[str, Any]) -> None:
@@ -142,9 +148,13 @@ class YOLODetector(Detector):
             self.take_weights(weights)
 
     def class_tensors(self) -> Mapping[str, ClassRows]:
-        outputs = {branch[-1] for branch in _class_branches(self._head)}
-        names = [name for name, module in self.network.named_modules() if module in outputs]
-        return {f"{name}.{tensor}": ClassRows() for name in names for tensor in ("weight", "bias")}
+        return {f"{name}.{tensor}": ClassRows() for name in self._class_outputs() for tensor in ("weight", "bias")}
+
+    def train(self, mode: bool) -> None:
+        super().train(mode)
+        for module in self.network.modules():
+            if self.norm_eval and isinstance(module, nn.BatchNorm2d):
+                module.eval()
 
     def loss_sums(self, batch: Batch) -> LossSums:
         """The library's own loss for each image. Passes count by their boxes, as its divisor does within a pass."""
@@ -202,6 +212,10 @@ class YOLODetector(Detector):
     @property
     def _has_two_heads(self) -> bool:
         return hasattr(self._head, "one2one_cv2")
+
+    def _class_outputs(self) -> list[str]:
+        outputs = {branch[-1] for branch in _class_branches(self._head)}
+        return [name for name, module in self.network.named_modules() if module in outputs]
 
     def _features(self, images: Tensor) -> list[Tensor]:
         """What the head takes. The library's own pass would also run both heads, and decode in half precision."""
