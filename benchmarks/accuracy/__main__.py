@@ -10,9 +10,14 @@ import time
 from pathlib import Path
 
 import mmconsistent
-from benchmarks.accuracy.folds import VARIANTS, write_fold
+from benchmarks.accuracy.errors import detections
+from benchmarks.accuracy.folds import VARIANTS, validation_set, write_fold
 from benchmarks.accuracy.peer import train_peer
 from mmconsistent.detection import DetectionData
+from mmconsistent.detection.inference.alone import detector_alone
+from mmconsistent.engine.checkpoint import load_checkpoint
+from mmconsistent.engine.run_folder import RunFolder
+from mmconsistent.scoring.box_metrics import mean_ap
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import plan
 
@@ -50,8 +55,16 @@ def main() -> None:
             scores |= {name: model["mAP"] for name, model in metrics.get("models", {}).items()}
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         results[row] = scores | {"cpu_minutes": (time.process_time() - started) / 60, "peak_gb_so_far": peak}
+        if row == "detector":
+            results[row]["labels_alone"] = labels_alone(folder / row, fold)
         file.write_text(json.dumps(results, indent=2))
     print(json.dumps(results, indent=2))
+
+
+def labels_alone(run: Path, fold: Path) -> float:
+    """The mAP of the user's detector after the stage in which it learns only the labels."""
+    tuned, val = detector_alone(load_checkpoint(RunFolder(run).checkpoints()[0]), "tuned"), validation_set(fold)
+    return mean_ap(val, detections(tuned, val))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ def write_fold(data: DetectionData, folder: Path, variant: str = "photos") -> No
         write_json(folder / f"{name}.json", lay_out(images, folder / name).to_coco())
 
 
+def validation_set(folder: Path) -> DetectionSet:
+    return DetectionData(str(folder), 384, train={"labels": "labeled.json"}, val={"labels": "val.json"}).val
+
+
 def _copied(images: DetectionSet, folder: Path) -> DetectionSet:
     folder.mkdir(parents=True, exist_ok=True)
     return replace(images, paths=PathList([shutil.copy2(path, folder) for path in images.paths]))
