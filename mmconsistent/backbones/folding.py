@@ -37,6 +37,13 @@ class FoldingConv2d(nn.Conv2d):
         centre = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         return self._conv_forward(maps, self.weight * scale[:, None, None, None], norm.bias - scale * centre)
 
+    def _conv_forward(self, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        is_strided_depthwise = self.groups == self.in_channels > 1 and self.stride != (1, 1)
+        if not (is_strided_depthwise and maps.is_cpu and maps.requires_grad and torch.is_autocast_enabled("cpu")):
+            return super()._conv_forward(maps, weight, bias)
+        with torch.autocast("cpu", enabled=False):  # in bfloat16, its backward pass takes over ten times as long
+            return super()._conv_forward(maps.float(), weight, bias).to(maps.dtype)
+
 
 class FoldedNorm(BatchNormAct2d):
     """A batch norm that leaves only its activation to do, while its convolution ``folds``."""

@@ -40,6 +40,18 @@ def test_a_network_that_trains_keeps_timms_names_gradients_and_statistics():
     torch.testing.assert_close(backbone.model.conv_stem.weight.grad, plain.conv_stem.weight.grad)
 
 
+@pytest.mark.parametrize(("stride", "groups", "is_exact"), [(2, 3, True), (1, 3, False), (2, 1, False)])
+def test_only_a_strided_depthwise_convolution_leaves_bfloat16_to_train(stride, groups, is_exact):
+    model = nn.Sequential(nn.Conv2d(3, 3, 3, stride, groups=groups), nn.BatchNorm2d(3)).eval()
+    fold_frozen_norms(model, lambda: model(IMAGES))
+    images = IMAGES.bfloat16().requires_grad_()
+    (exact,) = torch.autograd.grad(model[0](images.float()).sum(), model[0].weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        maps = model[0](images)
+    assert maps.dtype == torch.bfloat16
+    assert torch.equal(torch.autograd.grad(maps.sum(), model[0].weight)[0], exact) == is_exact
+
+
 def test_a_norm_that_does_not_follow_its_neighbour_is_left_alone():
     model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)).eval()
     before = copy.deepcopy(model.state_dict())
