@@ -19,6 +19,8 @@ _WITHOUT_INDEX = ("matroska,webm", "asf")  # they state no number of frames, and
 _DEEP_GREY = ("gray10le", "gray12le", "gray16le", "gray16be")
 _USUAL_RATE = Fraction(25)  # frames a second, where a video states none
 _TICK = Fraction(1, 60000)  # of a second. At the usual rates, a frame lasts a whole number of them
+# Without this, PyAV before 19 (all that Python 3.10 gets) stops at a title that is not UTF-8. Later ones refuse it.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class Frame(NamedTuple):
@@ -65,7 +67,7 @@ class Video:
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         try:
-            container = av.open(str(self.path.absolute()), metadata_errors="replace")
+            container = av.open(str(self.path.absolute()), **_ANY_TAGS)
         except av.FFmpegError as error:
             raise _no_frame(self.path, f" ({error.strerror})") from None
         with container:

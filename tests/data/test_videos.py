@@ -66,6 +66,15 @@ def test_a_whole_video_passes_and_a_cut_one_says_how_far_it_got(tmp_path, name):
     assert f"and {len(frames)} frames" in damage
 
 
+def test_a_tag_that_is_not_utf8_does_not_stop_the_reading(tmp_path):
+    path = write_video(tmp_path / "a.avi", "mjpeg")
+    before, name, after = path.read_bytes().partition(b"Lavf")  # in the tag that names the encoder
+    assert name
+    path.write_bytes(before + "Café".encode("latin-1") + after)
+    damage, frames = extracted(path)
+    assert (damage, len(frames)) == (None, FRAMES)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.avi"])
 def test_a_cut_between_two_frames_is_found(tmp_path, name):
     path = write_video(tmp_path / name, **KINDS[name])
