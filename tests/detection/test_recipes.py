@@ -230,9 +230,12 @@ def test_mmdetections_dense_heads_train_in_the_wrapper(name, scenes, tmp_path):
         },
         "model.detector.train_cfg": train_cfg,
         "model.close_up": {"_delete_": True},
+        # Whether so young a teacher passes a fitted threshold turns on the last bit of a pixel.
+        "model.pseudo_filter": {"_delete_": True, "type": "FixedThreshold", "threshold": 0.0},
     }
     quick_runner(scenes, tmp_path, settings).train()
     last = [record["train"] for record in read_history(tmp_path) if "train" in record][-1]
     assert last["unsup_loss_cls"] > 0
+    assert last["unsup_loss_bbox"] > 0
     assert last["pseudo_boxes_per_image"] > 0
     assert "mAP" in read_metrics(tmp_path)
