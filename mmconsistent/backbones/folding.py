@@ -42,7 +42,7 @@ class FoldingConv2d(nn.Conv2d):
         if not (is_strided_depthwise and maps.is_cpu and maps.requires_grad and torch.is_autocast_enabled("cpu")):
             return super()._conv_forward(maps, weight, bias)
         with torch.autocast("cpu", enabled=False):  # in bfloat16, its backward pass takes over ten times as long
-            return super()._conv_forward(maps.float(), weight, bias).to(maps.dtype)
+            return super()._conv_forward(maps.float(), weight, bias).to(torch.get_autocast_dtype("cpu"))
 
 
 class FoldedNorm(BatchNormAct2d):

@@ -68,6 +68,8 @@ def _set_optimiser(recipe: Config, optim_wrapper: Mapping[str, Any]) -> None:
     """For the stages that train the main detector or its like. Others keep the recipe's, and all keep its precision."""
     usual = recipe.optim_wrapper
     recipe.optim_wrapper = {key: usual[key] for key in _PRECISION if key in usual} | dict(optim_wrapper)
+    if "fused" in usual.optimizer and usual.optimizer.type == optim_wrapper["optimizer"]["type"]:
+        recipe.optim_wrapper.optimizer.fused = usual.optimizer.fused  # the recipe chose it for its hardware
     others = recipe.model.get("other_detectors") or {}
     for stage in (recipe.get("stages") or {}).values():
         if not others.get(stage.get("model", {}).get("student", MAIN)):

@@ -29,6 +29,10 @@ def parameter_groups(
     layer_decay: float | None,
 ) -> list[dict[str, Any]]:
     """The optimiser's groups, as few as can be. Each has an ``lr_factor``, the product of all that apply."""
+    if not all(isinstance(factor, int | float) for factor in lr_factors.values()):
+        raise UserError(
+            "optim_wrapper.lr_factors maps parts of names to numbers. Put a name with dots in a config file."
+        )
     _check_names("lr_factors", lr_factors, model)
     paramwise = _paramwise_settings(model, optimizer, paramwise_cfg) if paramwise_cfg else {}
     by_depth = {} if layer_decay is None else _layer_factors(model, layer_decay)

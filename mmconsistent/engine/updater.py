@@ -108,6 +108,10 @@ class Updater:
         saved = state["optimizer"]
         moments = {position: saved[name] for position, name in enumerate(self.names) if name in saved}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        for parameter, own in self.optimizer.state.items():
+            for key, moment in own.items():  # a fused optimiser takes each to have its parameter's memory layout
+                if torch.is_tensor(moment) and moment.ndim > 1 and moment.shape == parameter.shape:
+                    own[key] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 

@@ -8,6 +8,7 @@ from mmengine.config import Config
 
 from mmconsistent.detection.data.framing import Framing
 from mmconsistent.detection.data.sizing import size_for_objects
+from mmconsistent.detection.detectors.kinds import choose_detector, kind_of
 from mmconsistent.detection.swapping import adopt_detectors, is_our_own
 from mmconsistent.engine.earlier_run import training_data
 from mmconsistent.engine.scaling import scale_schedule, scale_sizes
@@ -42,9 +43,9 @@ def adjust_detection(
         if recipe.data.get("scouting"):  # a longer run has time for more images
             longer = max(1, (options.get("hours") or 0) / USUAL_HOURS, (options.get("max_iters") or 0) / steps)
             recipe.data.scouting.images = round(longer * recipe.data.scouting.images)
-        if has_own := options.get("detector") or (earlier and not is_our_own(earlier["model"]["detector"])):
-            _let_the_detector_teach(recipe)
-        for name in ["vit"] if has_own else recipe.stages:
+        if own := _users_detector(options.get("detector"), earlier):
+            _let_the_detector_teach(recipe, min(steps, kind_of(own).least_epochs * tiles // recipe.batches.labeled))
+        for name in ["vit"] if own else recipe.stages:
             use_bfloat16_on_a_cpu(recipe.stages[name])
     if earlier and not options.get("detector"):
         adopt_detectors(recipe, earlier)
@@ -60,12 +61,19 @@ def _sets_the_size(earlier: Mapping[str, Any], most: int) -> bool:
     return is_a_run and ("tiling" in earlier["data"] or earlier["data"]["image_size"] <= most)
 
 
-def _let_the_detector_teach(recipe: Config) -> None:
+def _users_detector(name: str | None, earlier: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The settings of the detector that ``--detector`` or ``--init`` brings; None for the recipe's own kind."""
+    if name:
+        return choose_detector(str(name), batch_size=1).settings
+    return earlier["model"]["detector"] if earlier and not is_our_own(earlier["model"]["detector"]) else None
+
+
+def _let_the_detector_teach(recipe: Config, least_steps: int) -> None:
     """A user's own detector learns the labels, joins the ViT as a teacher, and then learns afresh from both.
 
     The others are not scored, so that best.pth is the network that the user deploys.
     """
-    vit, steps = recipe.stages.vit, round(OWN_DETECTOR_STEPS * recipe.stages.vit.steps)
+    vit, steps = recipe.stages.vit, max(least_steps, round(OWN_DETECTOR_STEPS * recipe.stages.vit.steps))
     teachers = [{"type": "FrozenTeacher", "student": name} for name in ("vit", "tuned")]
     recipe.model.other_detectors.tuned = None
     recipe.model.ignore_above = None  # painting out would hide much of a crowded image

@@ -5,6 +5,7 @@ import os
 import sys
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, UnidentifiedImageError
@@ -14,6 +15,7 @@ from mmconsistent.detection.detectors import yolo
 from mmconsistent.detection.detectors.kinds import choose_detector
 from mmconsistent.engine.opening import open_model
 from mmconsistent.errors import UserError
+from mmconsistent.recipes import load_recipe
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import plan
 from tests.detection.pretrained import (
@@ -94,7 +96,30 @@ def test_fit_trains_a_file_alike_as_init_and_as_detector(files, scenes):
     data = FitData("detection", [scenes])
     recipe = plan("tiny", data, {"init": files["yolo26n"]})
     settings, optim_wrapper = choose_detector(str(files["yolo26n"]), 8)
+    optim_wrapper["optimizer"]["fused"] = True  # the recipe's choice
     assert (recipe.model.detector, recipe.optim_wrapper) == (settings, optim_wrapper)
+
+
+def test_fit_gives_it_no_longer_stages_for_more_labels(files, tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(100):
+        Image.fromarray(rng.integers(0, 256, (32, 32), np.uint8)).save(tmp_path / f"{index}.png")
+    rows = [f"{index}.png,a,0,0,20,20" for index in range(100)]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
+    recipe = plan("tiny", FitData("detection", [tmp_path / "labels.csv"]), {"detector": files["yolo26n"]})
+    assert recipe.stages.main.steps == 600
+
+
+def test_the_gpu_recipes_keep_their_unfused_optimiser(files):
+    for name in ("few_labels_base", "consistent_teacher_coco10"):
+        assert not load_recipe(name, detector=str(files["yolo26n"])).optim_wrapper.optimizer.get("fused")
+
+
+def test_from_random_weights_the_norms_learn_their_statistics(files):
+    settings = choose_detector(str(files["yolo26n"]), 8).settings
+    detector = yolo.YOLODetector(settings | {"weights": None}, ["a"])
+    detector.train(True)
+    assert all(module.training for module in detector.network.modules())
 
 
 def test_both_exports_give_predicts_boxes(trained, scenes, tmp_path):

@@ -83,3 +83,24 @@ def test_a_setting_that_cannot_work_is_refused(settings, message):
 def test_layer_decay_needs_layers():
     with pytest.raises(UserError, match="known depth"):
         updater(nn.Linear(1, 1), layer_decay=0.8)
+
+
+def test_a_fused_optimiser_resumes_alike_in_another_memory_layout():
+    def after_two_steps(second_layout):
+        torch.manual_seed(0)
+        model, state = nn.Conv2d(3, 4, 3), None
+        for layout in (torch.contiguous_format, second_layout):
+            own = updater(model.to(memory_format=layout), optimizer={"type": "AdamW", "fused": True})
+            if state:
+                own.load_state_dict(state)
+            model(torch.randn(1, 3, 4, 4)).sum().backward()
+            step(own, 0.01)
+            state = own.state_dict()
+        return model.weight
+
+    torch.testing.assert_close(after_two_steps(torch.channels_last), after_two_steps(torch.contiguous_format))
+
+
+def test_a_factor_whose_name_the_command_line_split_at_its_dots_is_refused():
+    with pytest.raises(UserError, match="name with dots"):
+        updater(toy(), lr_factors={"backbone": {"0": 0.5}})

@@ -183,6 +183,18 @@ def test_the_smallest_class_sets_the_image_size_and_the_tiles(photo, side, optio
     assert recipe.batches.views.long_side == expected[0]
 
 
+@pytest.mark.parametrize(("labeled", "expected"), [(10, 600), (150, 1875), (400, 4000)])
+def test_a_users_detector_goes_through_the_labels_fifty_times_within_the_plans_limit(labeled, expected, tmp_path):
+    rng = np.random.default_rng(0)
+    for name, count in (("train", labeled), ("val", 1)):
+        for index in range(count):
+            Image.fromarray(rng.integers(0, 256, (32, 32), np.uint8)).save(tmp_path / f"{name}{index}.png")
+        rows = [f"{name}{index}.png,a,0,0,20,20" for index in range(count)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
+    data = FitData("detection", [tmp_path / "train.csv"], val=[tmp_path / "val.csv"])
+    assert plan("tiny", data, {"detector": "retinanet_r18_fpn_1x_coco"}).stages.main.steps == expected
+
+
 def test_fast_is_the_small_detector_alone_with_its_own_score(fitted):
     root, metrics = fitted
     fast = load_checkpoint(root / "run/fast.pth")

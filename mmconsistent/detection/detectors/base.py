@@ -114,6 +114,7 @@ class Detector(ABC):
     input_format: InputFormat
     export_suffix: ClassVar[str]  # of what ``export`` writes; "" for a folder
     plain_types: ClassVar[tuple[str, ...]] = ()  # values of ``type`` in its settings that name no registered class
+    least_epochs = 50  # in each of its stages in ``fit``: one that has hardly learnt the labels spoils the fused boxes
     heeds_ignored = False  # whether ``loss_sums`` leaves a sample's ``ignored_instances`` out of the background
     syncs_in_loss = False  # whether ``loss_sums`` talks to the other ranks, which must then make as many passes
     min_box_side = 0.0  # a final box must be wider and higher than this, in the original's pixels

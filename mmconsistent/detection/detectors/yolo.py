@@ -45,7 +45,7 @@ from mmconsistent.errors import UserError
 CANDIDATES_PER_BOX = 20  # about ten anchors learn each object
 LETTERBOX_GREY = 114
 USUAL_IMAGE_SIZE = 640
-# At the library's 0.001 for all layers, a few hundred labels wipe out what the network knew.
+# At 0.001 or more for all layers, as in the library's trainer, a few hundred labels wipe out what the network knew.
 RATE = 4e-4
 BACKBONE_FACTOR = 0.25
 CLASS_FACTOR = 5.0  # for the class outputs, of which most start anew
@@ -71,7 +71,7 @@ class YOLOSettings:
         architecture: What the library's model YAML holds, as JSON text.
         class_width: The channels of the class branches, which the library derives from the first class count.
         weights: The file that training starts from. None starts from random weights.
-        norm_eval: Batch norm keeps its trained statistics, which a small batch of few photos would spoil.
+        norm_eval: Batch norm keeps the statistics in ``weights``, which a small batch of few photos would spoil.
         end_to_end: Find boxes with the one-to-one head of a YOLO26 or YOLOv10, which needs no NMS.
         test_cfg: Settings of ``PostProcessor``. The defaults are those of the library's validation, with 100 boxes.
     """
@@ -89,6 +89,7 @@ class YOLOSettings:
 class YOLODetector(Detector):
     network: Any
     export_suffix = ".pt"
+    least_epochs = 0  # a longer stage makes it forget
     plain_types = ("nms",)
 
     def __init__(self, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
@@ -97,7 +98,8 @@ class YOLODetector(Detector):
         self.network = _build_network(own.architecture, own.class_width, self.classes)
         if own.end_to_end and not self._has_two_heads:
             raise UserError("model.detector.end_to_end needs a one-to-one head, as in YOLO26. This model has none.")
-        self.weights_file, self.norm_eval, self.network.end2end = own.weights, own.norm_eval, own.end_to_end
+        self.weights_file, self.network.end2end = own.weights, own.end_to_end
+        self.norm_eval = own.norm_eval and own.weights is not None
         divisor = max(32, int(self.network.stride.max()))
         self.input_format = InputFormat(std=(255,) * 3, size_divisor=divisor, pad_value=LETTERBOX_GREY / 255)
         usual = {
@@ -117,7 +119,7 @@ class YOLODetector(Detector):
         detector = cls(foreign.settings, foreign.weights.classes)
         backbone = {f"model.{layer}.": BACKBONE_FACTOR for layer in range(len(detector.network.yaml["backbone"]))}
         optim_wrapper = {
-            "optimizer": {"type": "AdamW", "lr": RATE, "weight_decay": 5e-4, "fused": True},
+            "optimizer": {"type": "AdamW", "lr": RATE, "weight_decay": 5e-4},
             "lr_factors": backbone | {f"{name}.": CLASS_FACTOR for name in detector._class_outputs()},
             "decay_norms_and_biases": False,
             "max_grad_norm": 10 / batch_size,  # the library clips at 10, but multiplies the loss by the batch size
