@@ -102,7 +102,7 @@ def test_a_run_of_format_1_joins_the_table_on_its_own_data_only(tmp_path, monkey
 
 def test_each_detector_has_its_row_and_its_runs(table, monkeypatch):
     def choose(name, batch_size):
-        return DetectorChoice({"type": name}, {})
+        return DetectorChoice({"type": name}, {"optimizer": {"type": "SGD"}})
 
     monkeypatch.setattr("mmconsistent.detection.swapping.choose_detector", choose)
     printed = table("--detectors", "hf:maker/detr", "configs/retina.py", "--detector", "yolo.pt")
