@@ -3,12 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from mmconsistent.engine.config import nested_dicts
 from mmconsistent.engine.runner import StepRunner
 from mmconsistent.recipes import load_recipe
+from mmconsistent.workflows.fit_data import FitData
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
@@ -31,6 +34,17 @@ def shared_data(name):
     if not path.is_dir():
         pytest.skip(f"needs the {name} data set in ../shared/data")
     return path
+
+
+def labeled_noise(folder, labeled):
+    """That many labelled images and one to validate, each with one box."""
+    rng = np.random.default_rng(0)
+    for name, count in (("train", labeled), ("val", 1)):
+        for index in range(count):
+            Image.fromarray(rng.integers(0, 256, (32, 32), np.uint8)).save(folder / f"{name}{index}.png")
+        rows = [f"{name}{index}.png,a,0,0,20,20" for index in range(count)]
+        (folder / f"{name}.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
+    return FitData("detection", [folder / "train.csv"], val=[folder / "val.csv"])
 
 
 def quick_recipe(scenes, work_dir, settings=None, **options):

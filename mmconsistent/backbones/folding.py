@@ -38,7 +38,7 @@ class FoldingConv2d(nn.Conv2d):
         return self._conv_forward(maps, self.weight * scale[:, None, None, None], norm.bias - scale * centre)
 
     def _conv_forward(self, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        is_strided_depthwise = self.groups == self.in_channels > 1 and self.stride != (1, 1)
+        is_strided_depthwise = is_depthwise(self) and self.stride != (1, 1)
         if not (is_strided_depthwise and maps.is_cpu and maps.requires_grad and torch.is_autocast_enabled("cpu")):
             return super()._conv_forward(maps, weight, bias)
         with torch.autocast("cpu", enabled=False):  # in bfloat16, its backward pass takes over ten times as long
@@ -90,6 +90,10 @@ def fold_frozen_norms(model: nn.Module, run: Callable[[], Tensor]) -> None:
     if not (run() - expected).norm() <= 1e-4 * expected.norm():
         _put_in(model, stock)
     model.load_state_dict(before, strict=False)
+
+
+def is_depthwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1
 
 
 def _can_fold(conv: Any, norm: Any) -> bool:

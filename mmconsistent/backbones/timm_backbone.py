@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmconsistent.backbones.creation import create_timm_model, is_plain_vit, required_size
-from mmconsistent.backbones.folding import fold_frozen_norms
+from mmconsistent.backbones.folding import fold_frozen_norms, is_depthwise
 from mmconsistent.backbones.layouts import load_backbone_file
 from mmconsistent.engine.checkpoint import load_weights
 from mmconsistent.engine.registry import MODELS, call_with_settings
@@ -92,7 +92,7 @@ class TimmBackbone(nn.Module):
         if frozen_norm_affine:
             self._trainable -= {f"{key}.{part}" for key, _ in self._batch_norms() for part in ("weight", "bias")}
         if frozen_depthwise:
-            self._trainable -= {f"{key}.weight" for key, part in self.model.named_modules() if _is_depthwise(part)}
+            self._trainable -= {f"{key}.weight" for key, part in self.model.named_modules() if is_depthwise(part)}
         fold_frozen_norms(self.model, lambda: self._final_map(probe + torch.linspace(-2, 2, probe.shape[-1])))
         self.training = True
         self.train_last_blocks(None)
@@ -228,7 +228,3 @@ class TimmBackbone(nn.Module):
                 pending.extend(source for source, _ in node.next_functions)
         leaves = {node.variable for node in seen if hasattr(node, "variable")}
         return {key for key, parameter in self.model.named_parameters() if parameter in leaves}
-
-
-def _is_depthwise(module: nn.Module) -> bool:
-    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1

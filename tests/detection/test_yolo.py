@@ -5,7 +5,6 @@ import os
 import sys
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image, UnidentifiedImageError
@@ -31,7 +30,7 @@ from tests.detection.pretrained import (
     train,
     view_of,
 )
-from tests.helpers import quick_runner
+from tests.helpers import labeled_noise, quick_runner
 
 pytestmark = pytest.mark.skipif(not find_spec("ultralytics"), reason="needs the ultralytics extra")
 
@@ -101,12 +100,7 @@ def test_fit_trains_a_file_alike_as_init_and_as_detector(files, scenes):
 
 
 def test_fit_gives_it_no_longer_stages_for_more_labels(files, tmp_path):
-    rng = np.random.default_rng(0)
-    for index in range(100):
-        Image.fromarray(rng.integers(0, 256, (32, 32), np.uint8)).save(tmp_path / f"{index}.png")
-    rows = [f"{index}.png,a,0,0,20,20" for index in range(100)]
-    (tmp_path / "labels.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
-    recipe = plan("tiny", FitData("detection", [tmp_path / "labels.csv"]), {"detector": files["yolo26n"]})
+    recipe = plan("tiny", labeled_noise(tmp_path, 100), {"detector": files["yolo26n"]})
     assert recipe.stages.main.steps == 600
 
 

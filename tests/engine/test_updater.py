@@ -73,6 +73,7 @@ def test_clip_grad_is_max_grad_norm():
         ({"clip_grad": {"max_norm": 1}, "max_grad_norm": 2}, "max_grad_norm=None"),
         ({"max_grad_norm": 0}, "above 0"),
         ({"loss_scale": "dynamc", "type": "AmpOptimWrapper"}, "'dynamic' or a number"),
+        ({"lr_factors": {"backbone": {"0": 0.5}}}, "name with dots"),  # as the command line splits "backbone.0"
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(settings, message):
@@ -99,8 +100,3 @@ def test_a_fused_optimiser_resumes_alike_in_another_memory_layout():
         return model.weight
 
     torch.testing.assert_close(after_two_steps(torch.channels_last), after_two_steps(torch.contiguous_format))
-
-
-def test_a_factor_whose_name_the_command_line_split_at_its_dots_is_refused():
-    with pytest.raises(UserError, match="name with dots"):
-        updater(toy(), lr_factors={"backbone": {"0": 0.5}})

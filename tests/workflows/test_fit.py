@@ -28,7 +28,7 @@ from mmconsistent.workflows import comparison, demo, fitting
 from mmconsistent.workflows.fit_data import FitData
 from mmconsistent.workflows.planning import PLANS, plan
 from mmconsistent.workflows.verdict import verdict
-from tests.helpers import assert_same_weights, offline_recipe, quick_recipe, quick_runner
+from tests.helpers import assert_same_weights, labeled_noise, offline_recipe, quick_recipe, quick_runner
 
 OFFLINE = {"max_iters": 3, "image_size": 64, "size": "tiny"}
 NAMES = ["<script>alert(1)</script>", "=cmd()", "{{ fileDirname }}", "$x^$", "_é猫", *"56789"]
@@ -185,13 +185,7 @@ def test_the_smallest_class_sets_the_image_size_and_the_tiles(photo, side, optio
 
 @pytest.mark.parametrize(("labeled", "expected"), [(10, 600), (150, 1875), (400, 4000)])
 def test_a_users_detector_goes_through_the_labels_fifty_times_within_the_plans_limit(labeled, expected, tmp_path):
-    rng = np.random.default_rng(0)
-    for name, count in (("train", labeled), ("val", 1)):
-        for index in range(count):
-            Image.fromarray(rng.integers(0, 256, (32, 32), np.uint8)).save(tmp_path / f"{name}{index}.png")
-        rows = [f"{name}{index}.png,a,0,0,20,20" for index in range(count)]
-        (tmp_path / f"{name}.csv").write_text("\n".join(["image,label,xmin,ymin,xmax,ymax", *rows]))
-    data = FitData("detection", [tmp_path / "train.csv"], val=[tmp_path / "val.csv"])
+    data = labeled_noise(tmp_path, labeled)
     assert plan("tiny", data, {"detector": "retinanet_r18_fpn_1x_coco"}).stages.main.steps == expected
 
 
