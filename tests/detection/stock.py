@@ -48,9 +48,9 @@ def small_settings(name):
     return shrink(choose_detector(SHIPPED.get(name, name), 4).settings)
 
 
-def small_detector(name, classes="abc"):
+def small_detector(name, classes="abc", **settings):
     torch.manual_seed(0)
-    detector = build_detector(small_settings(name), classes)
+    detector = build_detector(small_settings(name) | settings, classes)
     detector.init_weights()
     return detector
 

@@ -67,7 +67,7 @@ def test_mixed_precision_keeps_coordinates_in_float32():
 
 
 def test_dino_takes_an_image_with_fewer_cells_than_queries():
-    detector = build_detector(small_settings("DINO") | {"num_queries": 100}, "abc").twin()
+    detector = small_detector("DINO", num_queries=100).twin()
     detector.widen_limits(max_boxes=5000)
     (found,) = detector.find_boxes(detector.prepare([view(32, 40)]))
     assert len(found) == 100
